@@ -1,0 +1,1 @@
+"""NumPy, SciPy and CasADi code as torch ops."""

@@ -1,0 +1,1 @@
+"""The PyTorch autograd engine, driven from C++."""

@@ -1,0 +1,1 @@
+"""Jacobians, Gramians and Jacobian descent for PyTorch."""

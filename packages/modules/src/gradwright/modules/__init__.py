@@ -1,0 +1,1 @@
+"""Custom backward passes for PyTorch modules, as objects."""

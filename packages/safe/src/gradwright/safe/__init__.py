@@ -1,0 +1,1 @@
+"""A tolerant autograd.grad that explains itself."""

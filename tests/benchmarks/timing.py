@@ -1,0 +1,27 @@
+"""Interleaved timing, so that drift in the machine's speed hits every contestant alike."""
+
+import statistics
+import time
+
+
+def interleaved(contestants, *, rounds=15, calls=1, clock=time.perf_counter):
+    """Return the median seconds per call of each callable in the dict `contestants`.
+
+    Each round times `calls` calls of every contestant in turn, after one round of warm-up.
+    """
+    samples = {name: [] for name in contestants}
+    for _ in range(rounds + 1):
+        for name, run in contestants.items():
+            start = clock()
+            for _ in range(calls):
+                run()
+            samples[name].append((clock() - start) / calls)
+    return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def print_table(title, header, rows):
+    """Print a Markdown table, with floats to two decimals."""
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
+        print("| " + " | ".join(cells) + " |", flush=True)
