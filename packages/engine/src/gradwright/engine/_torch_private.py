@@ -1,0 +1,49 @@
+"""Every private torch name that the Python side of this package uses."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def forward_results(node: Node) -> list[Any]:
+    """The `shape`, `dtype` and `device` of each tensor that the node's forward op returned."""
+    return node._input_metadata
+
+
+@lru_cache(maxsize=1024)
+def _saved_attributes(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def _saved_slots(node: Node) -> Iterator[Any]:
+    # An in-place op on a view hides its real node inside a CopySlices.
+    node = getattr(node, "_wrapped_node", None) or node
+    node_type: type = type(node)
+    for name in _saved_attributes(node_type):
+        try:
+            slots = getattr(node, name)
+        except RuntimeError:  # The graph was freed; running it reports that.
+            continue
+        yield from slots if isinstance(slots, tuple) else [slots]
+
+
+def has_unpack_hook(node: Node) -> bool:
+    return any(slot is not None and slot.unpack_hook is not None for slot in _saved_slots(node))
+
+
+def saved_tensors(node: Node) -> list[Tensor]:
+    """The tensors that `node` holds, as packed: reading them recomputes and copies nothing."""
+    packed = [slot.data for slot in _saved_slots(node) if slot is not None]
+    parts = [part for item in packed for part in (item if isinstance(item, tuple) else [item])]
+    return [part for part in parts if isinstance(part, Tensor)]
