@@ -1,0 +1,188 @@
+"""leap-c's protocol: an object with NumPy `forward` and `backward` methods that share a ctx."""
+
+import contextlib
+import copyreg
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _trees as trees
+from ._arrays import Group, Shape, to_array
+from ._call import Call, State
+from ._node import differentiating, untraced
+from ._snapshot import Snapshot
+
+
+class DiffFunction(ABC):
+    """A NumPy function and its backward pass, for `create_autograd_function`.
+
+    Subclassing is optional: any object with these two methods will do.
+    """
+
+    @abstractmethod
+    def forward(self, ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        """Compute the outputs.
+
+        Args:
+            ctx: What the caller passed first: None, or the ctx of an earlier call.
+            *inputs: The other arguments, with an array of its own in place of each tensor.
+
+        Returns:
+            `(ctx, *outputs)`. The ctx may be any object, a dict or None.
+        """
+
+    @abstractmethod
+    def backward(self, ctx: Any, *cotangents: Any) -> Any:
+        """Compute the gradients.
+
+        Args:
+            ctx: The ctx as `forward` left it. `ctx.needs_input_grad` (a key, for a dict) says
+                which gradients are needed; its entry 0 is the ctx slot.
+            *cotangents: One array per output, zeros for an output that was not used.
+
+        Returns:
+            An array or None per input; bare if there is one input.
+        """
+
+
+class _ContextCall(Call):
+    reads_values = False
+    mapped = False
+
+    def __init__(self, fun: Any, ctx: Any) -> None:
+        self.fun, self.ctx = fun, ctx
+        self.name = type(fun).__name__
+        self.needs_snapshot = differentiating()
+
+    def signature(self) -> inspect.Signature:
+        signature = inspect.signature(self.fun.forward)
+        parameters = list(signature.parameters.values())
+        return signature.replace(parameters=parameters[1:])
+
+    def beyond_max_order(self) -> str:
+        return (
+            f"`{self.name}` has no second derivative: its backward runs in NumPy, where autograd "
+            "cannot follow. Write it with `numpy_op` and give it a rule that is itself an op, or "
+            'second_order="finite_difference"; or use `implicit` or `from_casadi`.'
+        )
+
+    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+        if batch:  # each example starts from its own copy of the ctx
+            self.start, self.ctx = self.ctx, []
+            self.mapped = True
+        outputs = super().forward_batch(inputs, ticket, batch)
+        if 0 in batch:
+            self.ctx = []
+        return outputs
+
+    def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+        args, _ = self.unflatten([to_array(tensor) for tensor in inputs])
+        ctx = Snapshot(self.start, {}).restore({}) if self.mapped else self.ctx
+        returned = self.fun.forward(ctx, *args)
+        if not isinstance(returned, (tuple, list)) or not returned:
+            raise TypeError(
+                f"forward of `{self.name}` returned {trees.describe(returned)}; "
+                "expected a tuple (ctx, *outputs)."
+            )
+        ctx = returned[0]
+        if self.mapped:
+            self.ctx.append(ctx)
+        else:
+            self.ctx = ctx
+        if self.needs_snapshot and ctx is not None:
+            state.saved = Snapshot(ctx, {})
+        self.bare = len(returned) == 2
+        return self.read_outputs(returned[1] if self.bare else tuple(returned[1:]), None)
+
+    def vjp(
+        self,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        cotangents: Group,
+        wanted: Sequence[bool],
+    ) -> Group:
+        if self.arguments is None:
+            needs = (False, *wanted)
+        else:
+            needed = {path[1] for path, flag in zip(self.input_paths, wanted, strict=True) if flag}
+            needs = (False, *(position in needed for position in range(self.arity)))
+        nested = trees.fill(self.result, [to_array(t) for t in self.all_cotangents(cotangents)])
+        with state.lock:
+            ctx = _context_for_backward(state)
+            if isinstance(ctx, dict):
+                ctx["needs_input_grad"] = needs
+            elif ctx is not None:
+                with contextlib.suppress(AttributeError):  # a tuple or an array has nowhere for it
+                    object.__setattr__(ctx, "needs_input_grad", needs)
+            returned = self.fun.backward(ctx, *((nested,) if self.bare else nested))
+            return self.read_gradients("backward", returned, wanted)
+
+
+def _context_for_backward(state: State) -> Any:
+    """Return the caller's own ctx if nothing has touched it, and from then on a private copy."""
+    snapshot = state.saved
+    if snapshot is None:
+        return None
+    if not state.cache.get("used"):
+        state.cache["used"] = True
+        if snapshot.intact(set()):
+            return snapshot.original
+    return state.once("ctx", lambda: snapshot.restore({}))
+
+
+class _AutogradFunctionType(type(torch.autograd.Function)):  # type: ignore[misc]
+    """Lets pickle store a generated class as the object it was made from."""
+
+
+def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
+    """Make a `torch.autograd.Function` of an object with NumPy `forward` and `backward` methods.
+
+    The result works with batched gradients, forward mode and `torch.func`. A second derivative
+    raises a RuntimeError when it is taken.
+
+    Args:
+        fun: A `DiffFunction`, or any object with its two methods.
+
+    Returns:
+        A class to call as `ctx, *outputs = Fn.apply(ctx, *inputs)`. Pass None as the ctx, or an
+        earlier one to warm-start. Outputs keep NumPy's dtype and land on the device of the first
+        tensor input. Under `vmap` the ctx comes back as a list, one per example.
+
+    Raises:
+        TypeError: If `fun` lacks either method.
+    """
+    for method in ("forward", "backward"):
+        if not callable(getattr(fun, method, None)):
+            raise TypeError(
+                f"`fun` must have a `{method}` method, but got {trees.describe(fun)} without one."
+            )
+    if isinstance(fun, type) and inspect.isfunction(inspect.getattr_static(fun, "forward")):
+        raise TypeError(f"`fun` must be an instance, but got the class {fun.__name__} itself.")
+
+    def apply(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
+        if isinstance(ctx, Tensor):
+            raise TypeError(
+                "The first argument of `apply` is the ctx: expected None or an earlier call's "
+                "ctx, but got a tensor. Call it as apply(None, *inputs)."
+            )
+        return untraced(_apply, fun, ctx, inputs)
+
+    namespace = {"apply": staticmethod(apply), "_fun": fun, "__module__": __name__}
+    name = f"{type(fun).__name__}Function"
+    return _AutogradFunctionType(name, (torch.autograd.Function,), namespace)
+
+
+def _apply(fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    call = _ContextCall(fun, ctx)
+    inputs = call.bind(args, {})
+    outputs = call.apply(inputs)
+    result = trees.fill(call.result, outputs)
+    return (call.ctx, result) if call.bare else (call.ctx, *result)
+
+
+copyreg.pickle(_AutogradFunctionType, lambda cls: (create_autograd_function, (cls._fun,)))

@@ -1,0 +1,61 @@
+"""A group of tensors as one real vector, a complex number counting as two reals.
+
+In torch's convention a complex gradient is ∂L/∂re + i·∂L/∂im. So in these coordinates reverse mode
+is the plain transpose of forward mode, whether or not the function is holomorphic.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._arrays import Array, Group, Like, to_array, to_tensor
+
+
+class Space:
+    """The vector space of the tensors in a group for which `active` is true."""
+
+    def __init__(self, likes: Sequence[Like], active: Sequence[bool]) -> None:
+        self.likes = likes
+        self.parts: dict[int, slice] = {}
+        self.size = 0
+        for i, (shape, dtype, _) in enumerate(likes):
+            if active[i]:
+                length = math.prod(shape) * (2 if dtype.is_complex else 1)
+                self.parts[i] = slice(self.size, self.size + length)
+                self.size += length
+
+    def pack(self, group: Group) -> Array:
+        vector = np.zeros(self.size)
+        for i, part in self.parts.items():
+            if (tensor := group[i]) is not None:
+                self._entries(vector, i, part)[:] = to_array(tensor, copy=False).reshape(-1)
+        return vector
+
+    def unpack(self, vector: Array) -> list[Tensor | None]:
+        vector = np.ascontiguousarray(vector, dtype=np.float64)
+        group: list[Tensor | None] = [None] * len(self.likes)
+        for i, part in self.parts.items():
+            shape, dtype, device = self.likes[i]
+            group[i] = to_tensor(self._entries(vector, i, part).reshape(shape), dtype, device, True)
+        return group
+
+    def _entries(self, vector: Array, i: int, part: slice) -> Array:
+        return vector[part].view(np.complex128) if self.likes[i][1].is_complex else vector[part]
+
+
+def unit_vector(size: int, index: int) -> Array:
+    vector = np.zeros(size)
+    vector[index] = 1
+    return vector
+
+
+def inner(first: Group, second: Group) -> Tensor:
+    """Return the real inner product of two groups, differentiably."""
+    total = torch.zeros((), device="cpu")
+    for a, b in zip(first, second, strict=True):
+        if a is not None and b is not None:
+            total = total + (a.conj() * b).real.sum().cpu()
+    return total
