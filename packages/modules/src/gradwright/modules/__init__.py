@@ -1,1 +1,16 @@
 """Custom backward passes for PyTorch modules, as objects."""
+
+from ._attach import Attachment, attach, override
+from ._layer import Layer
+from ._rule import BackwardFunction, BackwardIdentity, BackwardModule, BackwardUsingForward
+
+__all__ = [
+    "Attachment",
+    "BackwardFunction",
+    "BackwardIdentity",
+    "BackwardModule",
+    "BackwardUsingForward",
+    "Layer",
+    "attach",
+    "override",
+]

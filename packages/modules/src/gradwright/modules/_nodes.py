@@ -1,0 +1,119 @@
+"""The autograd Functions that put a rule in the graph: one each for eager, `torch.func`, Dynamo.
+
+Forward has already run when one is applied. It only gives the outputs their place in the graph.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+
+from ._backward import BackwardPass
+from ._call import Call, describe
+from ._jvp import push_forward
+from ._torch_private import backward_keeps_graph, inline_or_eager
+
+
+def _table(call: Call, saved: Sequence[Tensor]) -> list[Any]:
+    tensors: list[Any] = [None] * call.size
+    for slot, tensor in zip(call.saved, saved, strict=True):
+        tensors[slot] = tensor
+    for slot, tensor, _ in call.held:
+        tensors[slot] = tensor
+    return tensors
+
+
+class _Eager(Function):
+    """Takes the call and its table of tensors, then the tensors of `call.edges`."""
+
+    @staticmethod
+    def forward(ctx: Any, record: tuple[Call, list[Tensor]], *inputs: Tensor) -> Any:
+        call, tensors = record
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        if call.saved:
+            ctx.save_for_backward(*[tensors[slot] for slot in call.saved])
+        return tuple([tensors[slot] for slot in call.outputs])
+
+    @staticmethod
+    @inline_or_eager
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        call = ctx.call
+        if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
+            return (None,) * (1 + len(call.edges))
+        tensors = _table(call, ctx.saved_tensors)
+        if call.released:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time: what "
+                f"{describe(call.rule, call.layer)} kept has been freed. Specify "
+                "retain_graph=True in the first pass."
+            )
+        gradients = BackwardPass(call, tensors, ctx.needs_input_grad[1:], ctx).run(cotangents)
+        if (call.held or call.true_vjp) and not backward_keeps_graph():
+            call.release()
+        return None, *gradients
+
+
+class _Transformed(Function):
+    """Takes the call, then every tensor of its table, so that each transform can unwrap them."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: Call, *tensors: Tensor) -> Any:
+        return tuple(tensors[slot].clone() for slot in call.outputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        call, *tensors = inputs
+        for slot, tensor in zip(call.outputs, output, strict=True):
+            tensors[slot] = tensor
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*[tensors[slot] for slot in call.saved])
+        ctx.save_for_forward(*[tensors[slot] for slot in call.saved])
+
+    @staticmethod
+    @inline_or_eager
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        call = ctx.call
+        gradients = {}
+        if any(cotangent is not None for cotangent in cotangents):
+            wanted = [ctx.needs_input_grad[1 + slot] for slot in call.edges]
+            run = BackwardPass(call, _table(call, ctx.saved_tensors), wanted)
+            gradients = dict(zip(call.edges, run.run(cotangents), strict=True))
+        return None, *[gradients.get(slot) for slot in range(call.size)]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
+        call = ctx.call
+        tensors = _table(call, ctx.saved_tensors)
+        return tuple(push_forward(call, tensors, [tangents[slot] for slot in call.edges]))
+
+
+class Traced(Function):
+    """As `_Eager`. Dynamo itself saves the tensors that backward turns out to read."""
+
+    @staticmethod
+    def forward(ctx: Any, record: tuple[Call, list[Tensor]], *inputs: Tensor) -> Any:
+        call, tensors = record
+        ctx.call = call
+        ctx.tensors = tensors
+        return tuple([tensors[slot].clone() for slot in call.outputs])
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> Any:
+        call = ctx.call
+        run = BackwardPass(call, ctx.tensors, [True] * len(call.edges))
+        # A copy, since Dynamo takes no graph whose outputs alias its inputs or each other.
+        return None, *[None if g is None else g.clone() for g in run.run(cotangents)]
+
+
+@cache
+def node(layer_name: str, transformed: bool = False) -> Callable[..., tuple[Tensor, ...]]:
+    """The `apply` of a Function that is named after the layer's class."""
+    function: Any = type(f"{layer_name}AutoGrad", (_Transformed if transformed else _Eager,), {})
+    apply: Callable[..., tuple[Tensor, ...]] = function.apply
+    return apply

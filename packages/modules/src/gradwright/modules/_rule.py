@@ -1,0 +1,498 @@
+"""`BackwardModule`, and the three rules that come with it."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from . import _saves
+from ._backward import BackwardPass, running
+from ._forward import apply_rule
+from ._intercept import intercept_forward
+from ._state import view_of
+from ._torch_private import BUFFERS, CHILDREN, PARAMETERS
+
+if TYPE_CHECKING:
+    from ._attach import Attachment
+
+Self = TypeVar("Self", bound="BackwardModule")
+
+STATE_NAME = "backward_rule"
+
+
+class RuleState(nn.Module):
+    """Holds a rule's parameters and buffers, as a child of the layer."""
+
+    def forward(self, value: Any) -> Any:
+        # A container such as `nn.Sequential` calls each of its children.
+        return value
+
+
+def pass_of(owner: object) -> BackwardPass | None:
+    """The running backward pass, if `owner` is its rule or layer, or a view of one."""
+    found: BackwardPass | None = owner.__dict__.get("_pass")
+    if found is not None or is_dynamo_compiling():
+        return found
+    found = running.backward
+    return found if found and (owner is found.call.rule or owner is found.call.layer) else None
+
+
+class PerCall:
+    """An attribute that has a value only inside `backward`. An instance may set its own."""
+
+    def __set_name__(self, kind: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        if owner is None:
+            return self
+        found = pass_of(owner)
+        if found is None:
+            raise AttributeError(f"`{self.name}` has a value only inside `backward`")
+        return found.read(self.name)
+
+
+class BackwardModule(ABC):
+    """A backward pass as an object: subclass it and define `backward`.
+
+    Put it on a module with `attach`, `override` or `Layer.set_backward_function`, or mix it into
+    a module class, which is then its own layer. Attributes that the rule lacks are looked up on
+    the layer, so `self.weight` works. Inside `backward`, `self` shows the state of the call being
+    differentiated, however often the layer has been called since.
+
+    Args:
+        layer: The layer, if it is known already. A mixin passes its arguments on to the next base.
+
+    Attributes:
+        inputs: In `backward`, the positional argument, or a list if there are several.
+        outputs: In `backward`, what forward returned.
+        kwargs: In `backward`, the keyword arguments.
+        needs_input_grad: In `backward`, whether each positional argument needs a gradient.
+        saves: What to keep for `backward`, out of `"inputs"`, `"outputs"` and `"vjp"`. By default,
+            the inputs, and the others if the class's code mentions them.
+        linear: Whether `backward` is linear in its cotangents. If so, forward mode needs no `jvp`.
+    """
+
+    inputs = PerCall()
+    outputs = PerCall()
+    kwargs = PerCall()
+    needs_input_grad = PerCall()
+    saves: tuple[str, ...] | None = None
+    linear: bool = False
+
+    _layer: nn.Module | None
+    _link: "Attachment | None" = None
+    _state: RuleState | None = None
+    _kept: tuple[str, ...] = ()
+    _disable_autograd_backward: bool = False
+    _is_mixin: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._kept = _kept_by(cls)
+        if issubclass(cls, nn.Module):
+            cls._is_mixin = True
+            cls._layer = None
+            # Whatever the order of the bases, a mixin behaves as a module.
+            for name in _MODULE_METHODS:
+                owners = [base for base in cls.__mro__ if name in vars(base)]
+                if owners[0] is BackwardModule:
+                    setattr(cls, name, vars(owners[1])[name])
+            intercept_forward(cls)
+
+    def __init__(self, layer: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not self._is_mixin:
+            super().__init__(*args, **kwargs)
+            self._layer = None
+            if layer is not None:
+                self.set_layer(layer)
+        elif PARAMETERS not in vars(self) and layer is not None:
+            super().__init__(layer, *args, **kwargs)  # type: ignore[call-arg]
+        elif PARAMETERS not in vars(self) or not _follows_module(type(self)):
+            super().__init__(*args, **kwargs)
+        else:
+            super().__init__()
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Override this, perhaps as a static method, to replace the layer's forward pass.
+
+        `super().forward(...)` runs the layer's own.
+        """
+        if self._is_mixin:
+            return super().forward(*inputs, **kwargs)  # type: ignore[misc]
+        layer: Any = self._layer
+        if layer is None:
+            raise NotImplementedError(f"rule `{self._name()}` has neither a `forward` nor a layer")
+        if self._link is not None:
+            return self._link._beneath(layer, inputs, kwargs)
+        return getattr(layer, "_plain_forward", layer.forward)(*inputs, **kwargs)
+
+    @abstractmethod
+    def backward(self, *grad_outputs: Any) -> Any:
+        """Given a cotangent per output, return a gradient or None per positional input.
+
+        Give parameters their gradients with `set_grad_of`. Never change a cotangent in place.
+        """
+
+    def jvp(self, *tangents: Any) -> Any:
+        """Optional: given a tangent per positional input, return one per output."""
+        raise NotImplementedError(f"rule `{self._name()}` defines no `jvp`")
+
+    def vjp(self, *grad_outputs: Any) -> Any:
+        """In `backward`: the layer's true input gradients, for any cotangents.
+
+        Returns:
+            What `backward` would return to change nothing: a gradient for one positional input,
+            or a tuple for several, with None where no gradient is needed.
+        """
+        return self._running("vjp").vjp(grad_outputs)
+
+    def needs_grad(self, tensor: Tensor | None) -> bool:
+        """In `backward`: whether this pass needs the gradient of a parameter or an argument."""
+        found = self._running("needs_grad")
+        slot = None if tensor is None else found.slot_of(tensor)
+        return slot is not None and found.needs(slot)
+
+    @staticmethod
+    def set_grad_of(tensor: Tensor | None, grad: Tensor | None) -> Tensor | None:
+        """Add `grad` to the gradient of `tensor`, firing its hooks. Ignores None and frozen tensors.
+
+        In `backward`, the rule's node returns the gradient, so it goes wherever autograd would
+        send it. Anywhere else it is added to `tensor.grad`.
+
+        Returns:
+            The gradient so far, or None if the tensor was ignored.
+
+        Raises:
+            RuntimeError: If the shape is wrong, or the tensor is not an input of the node.
+        """
+        if is_dynamo_compiling():
+            raise RuntimeError("under torch.compile, call `set_grad_of` on `self`")
+        if running.backward is not None:
+            return running.backward.set_grad_of(tensor, grad)
+        if tensor is None or grad is None or not tensor.requires_grad:
+            return None
+        torch.autograd.backward(tensor, grad, inputs=[tensor])
+        return tensor.grad
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Give the rule a parameter, which the layer lists as `backward_rule.<name>`."""
+        self._own_state().register_parameter(name, param)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Give the rule a buffer, which the layer lists as `backward_rule.<name>`."""
+        self._own_state().register_buffer(name, tensor, persistent)
+
+    @property
+    def layer(self) -> nn.Module | None:
+        """The layer whose backward pass this is."""
+        return self.get_layer()
+
+    def get_layer(self) -> nn.Module | None:
+        """Return the layer: `self` for a mixin, None if there is none yet."""
+        return self if isinstance(self, nn.Module) else self._layer
+
+    def set_layer(self: Self, layer: nn.Module | None) -> Self:
+        """Bind the rule to `layer` and return it. Override this to make state that fits the layer.
+
+        Raises:
+            ValueError: On a mixin, on a second layer, and on something that is not a module.
+        """
+        if self._is_mixin:
+            raise ValueError(f"`{self._name()}` is a module, so it is its own layer")
+        if self._layer is not None:
+            raise ValueError(
+                f"rule `{self._name()}` already belongs to a `{type(self._layer).__name__}`; "
+                "make one rule per layer"
+            )
+        if layer is not None and not isinstance(layer, nn.Module):
+            raise ValueError(f"`layer` must be an nn.Module, got {type(layer).__name__}")
+        if layer is not None and self._state is not None:
+            self._publish(layer, self._state)
+        self._layer = layer
+        return self
+
+    def has_forward(self) -> bool:
+        """Whether the rule has a forward pass of its own."""
+        return "forward" in self.__dict__ or type(self).forward is not BackwardModule.forward
+
+    def auto_apply(self, *args: Any, to_apply: bool = True, **kwargs: Any) -> Any:
+        """Run forward, with the rule in force unless `to_apply` is false."""
+        if to_apply:
+            return self._apply_rule(args, kwargs)
+        return self._call_impl_forward(*args, **kwargs)
+
+    def _apply_rule(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._disable_autograd_backward:
+            return self._call_impl_forward(*args, **kwargs)
+        return apply_rule(self, args, kwargs)
+
+    def _call_impl_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self._is_mixin:
+            return self._plain_forward(*args, **kwargs)
+        return self.forward(*args, **kwargs)
+
+    def _call_impl_backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
+        return self.backward(*grad_outputs, **kwargs)
+
+    def __call__(self, *grad_outputs: Any, **kwargs: Any) -> Any:
+        """Run `backward`. A mixin is called as any module is."""
+        return self._call_impl_backward(*grad_outputs, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_layer":  # a view makes the layer's view when it is first asked for
+            found = self.__dict__.get("_pass")
+            return (
+                None if found is None or found.call.layer is None else found.view(found.call.layer)
+            )
+        if not name.startswith("__"):
+            if BUFFERS in self.__dict__ and name in self.__dict__[BUFFERS]:
+                return self.__dict__[BUFFERS][name]  # raises: a view's stale tensor
+            if self._owns(name):
+                return getattr(self._state, name)
+            layer = self._layer
+            if layer is not None and hasattr(layer, name):
+                return getattr(layer, name)
+        hint = "; it has a value only inside `backward`" if name in _PER_CALL else ""
+        raise AttributeError(
+            f"neither rule `{type(self).__name__}` nor its layer has an attribute {name!r}{hint}"
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, (nn.Parameter, nn.Buffer)) or self._owns(name):
+            self.__dict__.pop(name, None)
+            setattr(self._own_state(), name, value)
+        elif name == "saves":
+            object.__setattr__(self, name, _saves.declared(value, f"rule `{self._name()}`"))
+            object.__setattr__(self, "_kept", self.saves)
+        else:
+            object.__setattr__(self, name, value)
+
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _has_jvp(self) -> bool:
+        return type(self).jvp is not BackwardModule.jvp
+
+    def _saves(self) -> tuple[str, ...]:
+        return self._kept
+
+    def _running(self, method: str) -> BackwardPass:
+        found = pass_of(self)
+        if found is None:
+            raise RuntimeError(f"`{method}` of rule `{self._name()}` works only inside `backward`")
+        return found
+
+    def _rule_in_force(self) -> "BackwardModule | None":
+        own: BackwardModule | None = self.__dict__.get("_backward_module")
+        return self if own is None else own
+
+    def _first_as_positional(
+        self, kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Treat `layer(input=x)` as `layer(x)`, or the rule would have no input to speak for."""
+        layer = self.get_layer()
+        owner = self if self.has_forward() or layer is None else layer
+        function = inspect.unwrap(type(owner).forward)
+        names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        for name in names[:2]:
+            if name in kwargs:
+                return (kwargs[name],), {key: kwargs[key] for key in kwargs if key != name}
+            if name not in ("self", "cls"):
+                break
+        return (), kwargs
+
+    def _owns(self, name: str) -> bool:
+        state = self._state
+        return state is not None and (
+            name in getattr(state, PARAMETERS) or name in getattr(state, BUFFERS)
+        )
+
+    def _own_state(self) -> RuleState:
+        if self._state is None:
+            state = RuleState()
+            if self._layer is not None:
+                self._publish(self._layer, state)
+            self._state = state
+        return self._state
+
+    def _publish(self, layer: nn.Module, state: RuleState) -> None:
+        if hasattr(layer, STATE_NAME):
+            raise ValueError(
+                f"rule `{self._name()}` has state, but its `{type(layer).__name__}` already has "
+                f"a `{STATE_NAME}`; remove the earlier rule first"
+            )
+        layer.add_module(STATE_NAME, state)
+
+    def _unbind(self) -> None:
+        """Undo `set_layer`."""
+        if self._layer is not None and self._state is not None:
+            children = getattr(self._layer, CHILDREN)
+            if children.get(STATE_NAME) is self._state:
+                del children[STATE_NAME]
+        self._layer = None
+        self.__dict__.pop("_link", None)
+        self.__dict__.pop("_memo", None)
+
+    def _bound_to(self, layer: nn.Module) -> "BackwardModule":
+        """A shallow copy that runs on `layer`, which is a view of the rule's own."""
+        bound: BackwardModule = view_of(self, {}, is_dynamo_compiling())
+        object.__setattr__(bound, "_layer", layer)
+        if self._state is not None:
+            object.__setattr__(bound, "_state", getattr(layer, STATE_NAME))
+        return bound
+
+    def _replayable(self) -> "BackwardModule":
+        """Something that can still run forward once the rule has been removed."""
+        layer = self.get_layer()
+        return self if layer is self or layer is None else self._bound_to(layer)
+
+
+_MODULE_METHODS = (
+    "__call__",
+    "__getattr__",
+    "__setattr__",
+    "register_parameter",
+    "register_buffer",
+)
+_PER_CALL = ("inputs", "outputs", "kwargs", "needs_input_grad")
+
+
+def _follows_module(kind: type) -> bool:
+    """Whether `nn.Module` comes after `BackwardModule` among the bases of `kind`."""
+    return kind.__mro__.index(nn.Module) > kind.__mro__.index(BackwardModule)
+
+
+def _kept_by(kind: type) -> tuple[str, ...]:
+    """What `saves` declares; a `backward` that is newer than the declaration adds its mentions."""
+    newer: list[Any] = []
+    overridden = False
+    for base in kind.__mro__:
+        members = vars(base)
+        if members.get("saves") is not None:
+            saves = _saves.declared(members["saves"], f"rule `{kind.__name__}`")
+            if not overridden:
+                return saves
+            return tuple({"inputs", *saves, *_saves.mentioned(newer)})
+        # Not the machinery of this package, of torch or of AnalogVNN's `Layer`.
+        if not (base is BackwardModule or base is nn.Module or "set_backward_function" in members):
+            overridden |= "backward" in members or "_call_impl_backward" in members
+            newer += [member for name, member in members.items() if name not in _FORWARDS]
+    return tuple({"inputs", *_saves.mentioned(newer)})
+
+
+_FORWARDS = ("forward", "_plain_forward")
+
+
+class BackwardIdentity(BackwardModule):
+    """Hands each cotangent back unchanged, as the gradient of the input in the same position."""
+
+    saves: tuple[str, ...] | None = ()
+
+    def backward(self, *grad_outputs: Any) -> Any:
+        return grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs or None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # AnalogVNN's layers inherit from this class and then replace `backward`.
+        if cls.backward is not BackwardIdentity.backward and not any(
+            "linear" in vars(base) for base in cls.__mro__[: cls.__mro__.index(BackwardIdentity)]
+        ):
+            cls.linear = False
+
+    linear = True
+
+
+class BackwardFunction(BackwardModule):
+    """A rule made of a function `backward_function(*grad_outputs)`.
+
+    Args:
+        backward_function: Returns what `BackwardModule.backward` would.
+        layer: The layer, if it is known already.
+    """
+
+    def __init__(
+        self, backward_function: Callable[..., Any], layer: nn.Module | None = None
+    ) -> None:
+        self.set_backward_function(backward_function)
+        super().__init__(layer)
+
+    @property
+    def backward_function(self) -> Callable[..., Any]:
+        """The function; it can be assigned."""
+        return self._backward_function
+
+    @backward_function.setter
+    def backward_function(self, function: Callable[..., Any]) -> None:
+        self.set_backward_function(function)
+
+    def set_backward_function(self, backward_function: Callable[..., Any]) -> "BackwardFunction":
+        """Replace the function, and return the rule."""
+        if not callable(backward_function):
+            raise TypeError(
+                f"`backward_function` must be callable, got {type(backward_function).__name__}"
+            )
+        self._backward_function = backward_function
+        if type(self) is BackwardFunction and self.saves is None:
+            self._kept = _saves.mentioned([backward_function])
+        return self
+
+    def backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
+        return self._backward_function(*grad_outputs, **kwargs)
+
+    def _name(self) -> str:
+        function = self._backward_function
+        return f"{type(self).__name__}({getattr(function, '__name__', type(function).__name__)})"
+
+
+class BackwardUsingForward(BackwardModule):
+    """Runs the forward pass on the cotangents, as a reciprocal device would."""
+
+    saves: tuple[str, ...] | None = ()
+
+    def backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
+        return self._call_impl_forward(*grad_outputs, **kwargs)
+
+
+Rule = type[BackwardModule] | BackwardModule | Callable[..., Any]
+
+
+def as_rule(rule: Rule) -> BackwardModule:
+    """Turn a class, an instance or a function into an instance."""
+    if isinstance(rule, type) and issubclass(rule, BackwardModule):
+        return rule()
+    if isinstance(rule, BackwardModule):
+        return rule
+    if isinstance(rule, type) or not callable(rule):
+        raise TypeError(
+            "`rule` must be a BackwardModule, a subclass of it or a function of the cotangents, "
+            f"got {rule!r}"
+        )
+    return BackwardFunction(rule)
+
+
+def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
+    """Return `rule` as an instance that belongs to `layer`."""
+    if isinstance(rule, type) and issubclass(rule, BackwardModule):
+        first = next(iter(inspect.signature(rule).parameters.values()), None)
+        # AnalogVNN builds a class as `rule(layer)`.
+        takes_layer = first is not None and (
+            first.name == "layer"
+            or first.kind is first.VAR_POSITIONAL
+            or (first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD)
+        )
+        rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
+    instance = as_rule(rule)
+    if instance.get_layer() is not layer or instance._link is not None or instance._is_mixin:
+        unbound = instance.get_layer() is None
+        try:
+            instance.set_layer(layer)
+        except BaseException:
+            if unbound:
+                instance._unbind()
+            raise
+    return instance

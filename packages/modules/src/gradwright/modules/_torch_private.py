@@ -1,0 +1,93 @@
+"""Every private torch name that this package relies on."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._functorch.eager_transforms import _autograd_grad
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.nn.utils import parametrize
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_core: Any = torch._C
+
+# The dicts in which a module keeps what is registered on it.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
+
+in_func_transform: Callable[[], bool] = _core._are_functorch_transforms_active
+in_any_autocast: Callable[[], bool] = _core._is_any_autocast_enabled
+jit_tracing_state: Callable[[], object] = _core._get_tracing_state
+backward_keeps_graph: Callable[[], bool] = _core._autograd._get_current_graph_task_keep_graph
+share_memory: Callable[[Tensor, Tensor], bool] = _core._is_alias_of
+
+
+def in_forward_mode() -> bool:
+    """Whether dual tensors may be about."""
+    return forward_ad._current_level >= 0
+
+
+def version(tensor: Tensor) -> int:
+    """The count of in-place changes; inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def backward_will_reach(node: object) -> bool:
+    """Whether the running backward pass has a use for a gradient sent to `node`."""
+    try:
+        return bool(_core._will_engine_execute_node(node))
+    except RuntimeError:  # a leaf that `autograd.grad` asks for, or no pass is running
+        return True
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """What `parametrize.cached()` holds, by `(id(module), name)`."""
+    return parametrize._cache
+
+
+def traceable_grad(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`autograd.grad` in the one form that Dynamo puts in a graph."""
+    return _autograd_grad(outputs, inputs, cotangents, retain_graph=True, create_graph=False)
+
+
+def inline_or_eager(function: Function) -> Function:
+    """Let Dynamo inline `function` whole, or else run it and all that it calls eagerly.
+
+    Unlike `torch.compiler.disable`, this costs nothing per call and does not import Dynamo.
+    """
+    frames = _core._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def traced_attributes(owner: object) -> dict[str, Any]:
+    """A copy of `vars(owner)`, in a form that Dynamo can trace."""
+    if _DYNAMO_ITERATES_VARS or not is_dynamo_compiling():
+        return dict(owner.__dict__.items())
+    torch._dynamo.comptime.comptime(_note_names)
+    return {name: getattr(owner, name) for name in _noted_names()}
+
+
+_DYNAMO_ITERATES_VARS = bool(torch.__version__ >= "2.13")
+_names: list[str] = []  # Dynamo compiles under a lock
+
+
+def _note_names(context: Any) -> None:
+    owner = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    pending = tracer.output.side_effects.store_attr_mutations.get(owner.realize(), {})
+    _names[:] = {**vars(owner.value), **pending}
+
+
+def _noted_names() -> tuple[str, ...]:
+    return tuple(_names)
+
+
+# What `torch.compiler.assume_constant_result` does, without importing Dynamo.
+_noted_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
