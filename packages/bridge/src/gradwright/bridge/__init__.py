@@ -1,5 +1,17 @@
 """NumPy, SciPy and CasADi code as torch ops."""
 
+from ._casadi import from_casadi
+from ._check import check_derivatives
 from ._diff_function import DiffFunction, create_autograd_function
+from ._implicit import implicit
+from ._numpy_op import NumpyOp, numpy_op
 
-__all__ = ["DiffFunction", "create_autograd_function"]
+__all__ = [
+    "DiffFunction",
+    "NumpyOp",
+    "check_derivatives",
+    "create_autograd_function",
+    "from_casadi",
+    "implicit",
+    "numpy_op",
+]

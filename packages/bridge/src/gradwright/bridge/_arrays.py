@@ -51,13 +51,22 @@ def precision_of(dtypes: Iterable[torch.dtype]) -> torch.dtype | None:
     return precision
 
 
+def with_precision(dtype: torch.dtype, precision: torch.dtype | None) -> torch.dtype:
+    """Return the dtype of the same kind in another precision."""
+    if precision is None or not inexact(dtype):
+        return dtype
+    if dtype.is_complex:
+        return torch.complex128 if precision == torch.float64 else torch.complex64
+    return precision
+
+
 def zeros(like: Like, batch: Shape = ()) -> Tensor:
     shape, dtype, device = like
     return torch.zeros((*batch, *shape), dtype=dtype, device=device)
 
 
 def to_array(tensor: Tensor, copy: bool = True) -> Array:
-    """Return an array of the tensor's values: a private copy, or else a read-only view."""
+    """Return a private array of the tensor's values, or with `copy=False` a read-only view."""
     try:
         array = tensor.numpy()
     except (TypeError, RuntimeError):
@@ -66,11 +75,10 @@ def to_array(tensor: Tensor, copy: bool = True) -> Array:
         if inexact(dtype) and dtype not in _NUMPY_DTYPES:
             dtype = torch.complex64 if dtype.is_complex else torch.float32
         dense = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
-        array = torch.empty(tensor.shape, dtype=dtype, device=CPU).copy_(dense).numpy()
-    else:
-        if copy:
-            return array.copy()
-    array.flags.writeable = copy
+        return torch.empty(tensor.shape, dtype=dtype, device=CPU).copy_(dense).numpy()
+    if copy:
+        return array.copy()
+    array.setflags(write=False)
     return array
 
 

@@ -24,6 +24,7 @@ from ._arrays import (
     separate,
     to_derivative,
     to_tensor,
+    with_precision,
     zeros,
 )
 from ._batching import loop, made_up_example
@@ -63,8 +64,11 @@ class Call:
     name: str
     copy = True
     workers = 1
+    precision: torch.dtype | None = None  # of the outputs; None keeps NumPy's
     max_order: float = 1
     reads_values = True  # whether derivatives need the inputs and outputs, or only the state
+    guards_keywords = True  # rules return gradients by position only
+    tracked = False  # whether a derivative may follow
     ticketed = False
     first_ticket = 0
 
@@ -95,7 +99,7 @@ class Call:
         wanted: Sequence[bool],
     ) -> Group:
         """Return a gradient or None per input; by default, from one `jvp` per input entry."""
-        return _transpose(
+        return transpose(
             lambda basis: self.jvp(state, inputs, outputs, basis),
             Space(self.input_likes, wanted),
             Space(self.output_likes, self.inexact_outputs),
@@ -108,7 +112,7 @@ class Call:
     ) -> Group:
         """Return a tangent or None per output; by default, from one `vjp` per output entry."""
         wanted = [tangent is not None for tangent in tangents]
-        return _transpose(
+        return transpose(
             lambda basis: self.vjp(state, inputs, outputs, basis, wanted),
             Space(self.output_likes, self.inexact_outputs),
             Space(self.input_likes, wanted),
@@ -158,7 +162,8 @@ class Call:
 
     def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Run the call as a node of the graph, and return its outputs."""
-        if self.arguments is not None and self.arguments[1] and differentiating():
+        self.tracked = differentiating()
+        if self.arguments and self.arguments[1] and self.tracked and self.guards_keywords:
             inputs = [self._guard_keyword(i, tensor) for i, tensor in enumerate(inputs)]
         if private.transforms_active():
             self.ticketed = True
@@ -252,7 +257,7 @@ class Call:
         args, kwargs = trees.fill(self.arguments, values)
         return args, kwargs
 
-    def read_outputs(self, result: Any, precision: torch.dtype | None) -> list[Tensor]:
+    def read_outputs(self, result: Any) -> list[Tensor]:
         """Record how forward's result is nested, and return its numeric leaves as tensors."""
         if type(result) is np.ndarray:
             leaves, paths, template = [result], _BARE_PATHS, _BARE
@@ -261,8 +266,9 @@ class Call:
         if self.output_paths is None:
             self.result, self.output_paths = template, paths
         elif paths != self.output_paths:
-            raise RuntimeError(f"`{self.name}` nested its results differently for two examples.")
+            leaves = self._reorder(dict(zip(paths, leaves, strict=True)), self.output_paths)
         device = self.input_likes[0][2] if self.input_likes else CPU
+        precision = self.precision
         outputs: list[Tensor] = []
         for leaf in leaves:
             try:
@@ -273,11 +279,23 @@ class Call:
             kind = array.dtype.kind
             dtype = precision if kind == "f" else None
             if kind == "c" and precision is not None:
-                dtype = torch.complex128 if precision == torch.float64 else torch.complex64
+                dtype = with_precision(torch.complex128, precision)
             outputs.append(to_tensor(array, dtype, device, self.copy))
         if not self.copy and len(outputs) > 1:
             separate(outputs)
         return outputs
+
+    def _reorder(self, leaves: dict[trees.Path, Any], paths: list[trees.Path]) -> list[Any]:
+        if leaves.keys() != set(paths):
+            got, expected = (
+                ", ".join(f"output{trees.subscripts(path)}" for path in group)
+                for group in (leaves, paths)
+            )
+            raise RuntimeError(
+                f"`{self.name}` returned {got}, but {expected} was expected: the result must be "
+                "nested alike for every example, and as `output_shapes` says."
+            )
+        return [leaves[path] for path in paths]
 
     def per_input(self, rule: str, returned: Any, wanted: Sequence[bool]) -> Sequence[Any]:
         """Match what a rule returned, one entry per positional argument, to the tensor inputs."""
@@ -389,7 +407,7 @@ def _is_bare(returned: Any, argument: Any) -> bool:
     return isinstance(returned, list) and len(returned) != 1 and all(map(np.isscalar, returned))
 
 
-def _transpose(
+def transpose(
     linear: Callable[[Group], Group], domain: Space, image: Space, vector: Group, state: State
 ) -> Group:
     """Apply the transpose of a linear map, which is evaluated on every basis vector."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from . import _trees as trees
 from ._arrays import Group, Shape, to_array
 from ._call import Call, State
-from ._node import differentiating, untraced
+from ._node import untraced
 from ._snapshot import Snapshot
 
 
@@ -56,7 +56,6 @@ class _ContextCall(Call):
     def __init__(self, fun: Any, ctx: Any) -> None:
         self.fun, self.ctx = fun, ctx
         self.name = type(fun).__name__
-        self.needs_snapshot = differentiating()
 
     def signature(self) -> inspect.Signature:
         signature = inspect.signature(self.fun.forward)
@@ -93,10 +92,10 @@ class _ContextCall(Call):
             self.ctx.append(ctx)
         else:
             self.ctx = ctx
-        if self.needs_snapshot and ctx is not None:
+        if self.tracked and ctx is not None:
             state.saved = Snapshot(ctx, {})
         self.bare = len(returned) == 2
-        return self.read_outputs(returned[1] if self.bare else tuple(returned[1:]), None)
+        return self.read_outputs(returned[1] if self.bare else tuple(returned[1:]))
 
     def vjp(
         self,

@@ -15,6 +15,12 @@ is_fake = fake_tensor.is_fake
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
+def is_tracked_by_transform(tensor: Tensor) -> bool:
+    """Tell whether a tensor belongs to a `func.grad` or `func.jvp` that is still running."""
+    functorch = torch._C._functorch
+    return functorch.is_gradtrackingtensor(tensor) and not functorch.is_dead_tensor_wrapper(tensor)
+
+
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 

@@ -112,3 +112,7 @@ def describe(value: Any) -> str:
 
 def subscripts(path: Path) -> str:
     return "".join(f"[{key!r}]" for key in path)
+
+
+def is_nest(value: Any) -> bool:
+    return children(value) is not None

@@ -52,6 +52,12 @@ def unit_vector(size: int, index: int) -> Array:
     return vector
 
 
+def as_vector(tensors: Sequence[Tensor]) -> Tensor:
+    """Return what `Space.pack` does, as a differentiable tensor."""
+    parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
 def inner(first: Group, second: Group) -> Tensor:
     """Return the real inner product of two groups, differentiably."""
     total = torch.zeros((), device="cpu")

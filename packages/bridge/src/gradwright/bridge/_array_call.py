@@ -1,0 +1,50 @@
+"""A call of a NumPy function whose outputs take the precision of its inputs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _trees as trees
+from ._arrays import Array, precision_of, to_array
+from ._call import Call
+
+
+class ArrayCall(Call):
+    function: Callable[..., Any]
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+        inputs = Call.bind(self, args, kwargs)
+        self.precision = precision_of([like[1] for like in self.input_likes])
+        if self.arguments is not None:
+            self.arguments = self.own(self.arguments)
+        return inputs
+
+    def own(self, tree: Any) -> Any:
+        """Copy the arrays in a tree, unless the user opted out of copies."""
+        return trees.map_leaves(_copy_array, tree) if self.copy else tree
+
+    def to_array(self, tensor: Tensor) -> Array:
+        if tensor.dtype is torch.float16:  # LAPACK and most of SciPy refuse half precision
+            tensor = tensor.float()
+        return to_array(tensor, self.copy)
+
+    def unflatten(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
+        if self.arguments is None:
+            return values, {}
+        args, kwargs = trees.fill(self.own(self.arguments), values)
+        return args, kwargs
+
+    def call_function(self, inputs: Sequence[Tensor]) -> Any:
+        args, kwargs = self.unflatten([self.to_array(tensor) for tensor in inputs])
+        return self.function(*args, **kwargs)
+
+
+def _copy_array(leaf: Any, _: trees.Path) -> Any:
+    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf

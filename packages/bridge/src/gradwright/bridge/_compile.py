@@ -1,0 +1,215 @@
+"""Keeping an op with declared output shapes inside a compiled graph.
+
+Dynamo records the call without looking into it. The compiler then traces the usual nodes with
+fake tensors, so every transform works as it does eagerly. Only the arithmetic of each kernel is
+replaced, by a custom op that has no derivative of its own and runs the real call later.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _torch_private as private
+from . import _trees as trees
+from ._arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
+from ._call import Call
+from ._kernels import Layout
+from ._node import untraced
+from ._op import BlackBoxOp
+
+_Work = Callable[[list[Tensor]], Sequence[Tensor]]
+_TICKETS_PER_CALL = 2**32
+
+_jobs: dict[str, tuple[_Work, list[tuple[int, torch.dtype, torch.device]]]] = {}
+_running: dict[int, Call] = {}  # each lives as long as the memory of its ticket
+_numbers = itertools.count()
+
+
+def obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    """Say why a call cannot be part of a graph, or return ""."""
+    if private.forward_mode_active() and not private.transforms_active():
+        return "compiled graphs drop the tangents of dual tensors, so use torch.func.jvp"
+    leaves = _plain_leaves((args, kwargs))
+    if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
+        return "pass only tensors, numbers, strings and None, in tuples, lists and dicts"
+    return "" if any(is_tensor(leaf) for leaf in leaves) else "it has no tensor argument"
+
+
+def _plain_leaves(node: Any) -> list[Any]:
+    if type(node) not in (tuple, list, dict):
+        return [node]
+    children = node.values() if isinstance(node, dict) else node
+    return [leaf for child in children for leaf in _plain_leaves(child)]
+
+
+def trace(op: BlackBoxOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call an op from code that is being compiled."""
+    shapes = (
+        op._output_shapes(*args, **kwargs) if callable(op._output_shapes) else op._output_shapes
+    )
+    inputs = [leaf for leaf in _plain_leaves((args, kwargs)) if is_tensor(leaf)]
+    dtype = torch.complex128 if any(t.is_complex() for t in inputs) else torch.float64
+    declared = _as_tensors(shapes, dtype)
+    outputs = _in_graph(op._key, args, kwargs, declared)
+    return trees.fill(trees.flatten(declared, is_tensor)[2], outputs)
+
+
+def _as_tensors(shapes: Any, dtype: torch.dtype) -> Any:
+    if shapes is None or isinstance(shapes, Tensor):
+        return shapes
+    if isinstance(shapes, dict):
+        return {key: _as_tensors(child, dtype) for key, child in shapes.items()}
+    if not isinstance(shapes, (tuple, list)):
+        raise TypeError(f"`output_shapes` must hold shapes or tensors, but holds {shapes!r}.")
+    if all(isinstance(n, (int, torch.SymInt)) for n in shapes):
+        return torch.empty(tuple(shapes), dtype=dtype, device=CPU)
+    return trees.rebuild(shapes, {i: _as_tensors(child, dtype) for i, child in enumerate(shapes)})
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _in_graph(key: str, args: Any, kwargs: Any, declared: Any) -> Any:
+    return untraced(_call, BlackBoxOp.by_key[key], args, kwargs, declared)
+
+
+def _call(op: BlackBoxOp, args: Any, kwargs: Any, declared: Any) -> tuple[Tensor, ...]:
+    args, kwargs, declared = _specialize((tuple(args), kwargs, declared))
+    examples, paths, template = trees.flatten(declared, is_tensor)
+    inputs = trees.flatten((args, kwargs), is_tensor)[0]
+    precision = precision_of(t.dtype for t in inputs)
+    likes = [(t.shape, with_precision(t.dtype, precision), inputs[0].device) for t in examples]
+    call = _TracedCall(op, likes) if any(map(private.is_fake, inputs)) else op._new_call()
+    call.result, call.output_paths = template, paths
+    outputs = call.apply(call.bind(args, kwargs))
+    _check_declaration(call.name, outputs, likes)
+    return tuple(outputs)
+
+
+def _specialize(node: Any) -> Any:
+    """Replace symbolic numbers by their values, and fx's frozen containers by plain ones."""
+    if isinstance(node, dict):
+        return {key: _specialize(child) for key, child in node.items()}
+    if isinstance(node, (tuple, list)):
+        return trees.rebuild(node, {i: _specialize(child) for i, child in enumerate(node)})
+    for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
+        if isinstance(node, symbolic):
+            return plain(node)
+    return node
+
+
+def _check_declaration(name: str, outputs: Sequence[Tensor], declared: Sequence[Like]) -> None:
+    for i, (got, (shape, dtype, _)) in enumerate(zip(outputs, declared, strict=True)):
+        if got.shape != shape or got.dtype != dtype:
+            raise RuntimeError(
+                f"`{name}` returned {got.dtype} of shape {tuple(got.shape)} for output {i}, but "
+                f"`output_shapes` declares {dtype} of shape {tuple(shape)}. A tensor in place of "
+                "a shape declares a dtype too."
+            )
+
+
+class _TracedCall(Call):
+    """Stands in for a call while the tensors are fake."""
+
+    ticketed = True
+
+    def __init__(self, op: BlackBoxOp, output_likes: list[Like]) -> None:
+        self.op, self.output_likes = op, output_likes
+        model = op._new_call()
+        self.name, self.max_order = model.name, model.max_order
+        self.guards_keywords = model.guards_keywords
+        self.signature = model.signature  # type: ignore[method-assign]
+        self.beyond_max_order = model.beyond_max_order  # type: ignore[method-assign]
+
+    def evaluate(self, inputs: Sequence[Tensor], batch: Shape) -> Sequence[Tensor]:
+        rank = len(batch)
+        likes = [*self.output_likes, ((), torch.int64, CPU)]
+        return self._defer(lambda real: self._start(real, rank)[1], inputs, likes, batch)
+
+    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        rank, present = len(batch), [t is not None for t in operands]
+
+        def work(tensors: list[Tensor]) -> Sequence[Tensor]:
+            remaining = iter(tensors)
+            real = [next(remaining) if flag else None for flag in present]
+            call, real[-1] = self._resume(layout, real, rank)
+            return call.differentiate(layout, real, tuple(tensors[0].shape[:rank]))
+
+        likes = self.input_likes if layout.reverse else self.output_likes
+        wanted = list(itertools.compress(likes, layout.wanted))
+        return self._defer(work, [t for t in operands if t is not None], wanted, batch)
+
+    def _defer(
+        self, work: _Work, tensors: Sequence[Tensor], likes: Sequence[Like], batch: Shape
+    ) -> list[Tensor]:
+        kinds = [(len(batch) + len(shape), dtype, device) for shape, dtype, device in likes]
+        # The compiler's disk cache is keyed on the graph's text, so the name spells out the kinds.
+        job = f"{next(_numbers)} {self.name} {[tuple(map(str, kind)) for kind in kinds]}"
+        _jobs[job] = (work, kinds)
+        sizes = [n for shape, _, _ in likes for n in (*batch, *shape)]
+        results: list[Tensor] = _run_job(job, [t.detach() for t in tensors], sizes)
+        return results
+
+    def _start(self, inputs: Sequence[Tensor], rank: int) -> tuple[Call, list[Tensor]]:
+        """Run the real forward. Return the call, and the outputs with a ticket that owns it."""
+        call = self.op._new_call()
+        args, kwargs = self.unflatten(inputs)
+        call.bind(tuple(args), kwargs)
+        call.input_likes = [(shape[rank:], *rest) for shape, *rest in call.input_likes]  # type: ignore[misc]
+        call.result, call.output_paths = self.result, self.output_paths
+        number = next(_numbers)
+        call.tracked, call.ticketed = self.tracked, True
+        call.first_ticket = number * _TICKETS_PER_CALL
+        *outputs, ticket = call.evaluate(inputs, tuple(inputs[0].shape[:rank]))
+        owner = np.array(ticket.numpy())
+        _running[number] = call
+        weakref.finalize(owner, _running.pop, number)
+        return call, [*outputs, torch.from_numpy(owner)]
+
+    def _resume(self, layout: Layout, operands: Sequence[Any], rank: int) -> tuple[Call, Tensor]:
+        """Find the call that a ticket belongs to."""
+        point, ticket = layout.split(operands)[0], operands[-1]
+        if ticket.numel() and (call := _running.get(int(ticket.max()) // _TICKETS_PER_CALL)):
+            return call, ticket
+        # The ticket was copied and the original freed, by the compiler or a saved-tensor hook.
+        call, (*outputs, ticket) = self._start(point.inputs, rank)
+        for new, old in zip(outputs, point.outputs, strict=True):
+            if not torch.allclose(new, old, equal_nan=True):
+                raise RuntimeError(
+                    f"The compiled graph had to run `{self.name}` again for its derivative, and "
+                    "got another result. Drop `output_shapes` for a function that is random."
+                )
+        return call, ticket
+
+
+@torch.library.custom_op("gradwright_bridge::run_job", mutates_args=())
+def _run_job(job: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    with torch.no_grad():
+        results = untraced(_jobs[job][0], tensors)
+    _check_declaration(job.split()[1], results, _likes(job, sizes))
+    return [_fresh(result, tensors, results[:i]) for i, result in enumerate(results)]
+
+
+def _fresh(tensor: Tensor, *others: Sequence[Tensor]) -> Tensor:
+    """Return a contiguous, aligned tensor that shares no memory, as the compiler assumes."""
+    address = tensor.untyped_storage().data_ptr()
+    shared = any(t.untyped_storage().data_ptr() == address for group in others for t in group)
+    if shared or tensor.data_ptr() % 16 or tensor.storage_offset() or not tensor.is_contiguous():
+        return tensor.clone(memory_format=torch.contiguous_format)
+    return tensor
+
+
+@_run_job.register_fake
+def _(job: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    return [torch.empty(shape, dtype=dt, device=device) for shape, dt, device in _likes(job, sizes)]
+
+
+def _likes(job: str, sizes: list[int]) -> list[Like]:
+    remaining = iter(sizes)
+    return [
+        (tuple(itertools.islice(remaining, rank)), dtype, device)
+        for rank, dtype, device in _jobs[job][1]
+    ]

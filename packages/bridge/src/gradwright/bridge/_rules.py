@@ -1,0 +1,300 @@
+"""A call of a `numpy_op`: choosing among the user's rules, and calling them."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _trees as trees
+from ._array_call import ArrayCall
+from ._arrays import (
+    Group,
+    Shape,
+    Unfit,
+    as_array,
+    fit_shape,
+    inexact,
+    to_array,
+    to_derivative,
+    zeros,
+)
+from ._call import State, transpose
+from ._higher import by_autograd, by_differences, central_difference
+from ._kernels import Layout, Point, Request
+from ._op import Op
+from ._vectors import Space, inner
+
+if TYPE_CHECKING:
+    from ._numpy_op import NumpyOp
+
+Blocks = dict[tuple[int, int], Any]  # (output, input) -> that block of the Jacobian
+
+
+class RuleCall(ArrayCall):
+    def __init__(self, op: "NumpyOp") -> None:
+        self.op = op
+        self.name = op.__name__
+        self.function = op._function
+        self.rules = op._rules
+        self.copy = op._copy
+        self.workers = op._workers
+
+    @property
+    def max_order(self) -> float:  # type: ignore[override]
+        if self.op._second_order is not None:
+            return 2
+        return math.inf if any(isinstance(rule, Op) for rule in self.rules.values()) else 1
+
+    def beyond_max_order(self) -> str:
+        if self.op._second_order is not None:
+            return (
+                f"`{self.name}` has no third derivative: finite differences serve the second only. "
+                "Drop `second_order` and give it a rule that is itself an op."
+            )
+        return (
+            f"`{self.name}` has no second derivative: its rule runs in NumPy, where autograd "
+            "cannot follow. Give it a rule that is itself an op, or "
+            'second_order="finite_difference"; or use `implicit` or `from_casadi`.'
+        )
+
+    def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+        result = self.call_function(inputs)
+        if self.op._residuals:
+            if not isinstance(result, (tuple, list)) or len(result) != 2:
+                raise TypeError(
+                    f"`{self.name}` returned {trees.describe(result)}; with residuals=True it "
+                    "must return (output, saved)."
+                )
+            result, state.saved = result[0], self.own(result[1])
+        return self.read_outputs(result)
+
+    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+        if not (batch and self.op._vectorized):
+            return super().forward_batch(inputs, ticket, batch)
+        state = State()
+        outputs = self.forward(state, inputs)
+        for i, output in enumerate(outputs):
+            self._require_batch(output, batch, self.output_name(i))
+        if self.op._residuals:
+            # Split by example, because a derivative may be batched differently from its forward.
+            arrays, paths, template = trees.flatten(state.saved, _is_array)
+            for array, path in zip(arrays, paths, strict=True):
+                self._require_batch(array, batch, f"saved{trees.subscripts(path)}")
+            for index, number in np.ndenumerate(to_array(ticket)):
+                parts = [array[(*index, ...)] for array in arrays]
+                self.state_of(number).saved = trees.fill(template, parts)
+        return outputs
+
+    def _require_batch(self, value: Any, batch: Shape, where: str) -> None:
+        if tuple(value.shape[: len(batch)]) != tuple(batch):
+            raise RuntimeError(
+                f"`{self.name}` is declared vectorized, but returned shape {tuple(value.shape)} "
+                f"for {where}; expected the leading batch axes {tuple(batch)}."
+            )
+
+    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        point, request = layout.split(operands)
+        direct = request.order == 1 and ("vjp" if layout.reverse else "jvp") in self.rules
+        if not (batch and 0 not in batch and self.op._vectorized and direct):
+            return super().differentiate(layout, operands, batch)
+        at = (self._batch_state(point.ticket, batch), point.inputs, point.outputs)
+        if request.cotangents is None:
+            return self.complete(layout, self.jvp(*at, request.directions[0], batch), batch)
+        return self.complete(layout, self.vjp(*at, request.cotangents, layout.wanted, batch), batch)
+
+    def _batch_state(self, ticket: Tensor | None, batch: Shape) -> State:
+        state = State()
+        if self.op._residuals:
+            numbers = [None] * math.prod(batch) if ticket is None else ticket.flatten().tolist()
+            examples = [trees.flatten(self.state_of(n).saved, _is_array) for n in numbers]
+            columns = zip(*(arrays for arrays, _, _ in examples), strict=True)
+            stacked = [np.stack(column).reshape(*batch, *column[0].shape) for column in columns]
+            state.saved = trees.fill(examples[0][2], stacked)
+        return state
+
+    def vjp(
+        self,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        cotangents: Group,
+        wanted: Sequence[bool],
+        batch: Shape = (),
+    ) -> Group:
+        if "vjp" in self.rules:
+            returned = self._call_rule("vjp", state, inputs, outputs, cotangents, batch)
+            return self.read_gradients("vjp", returned, wanted, batch)
+        if "jacobian" in self.rules:
+            return self._contract(self._matrices(state, inputs, outputs), cotangents, wanted)
+        self._require_rule()
+        return super().vjp(state, inputs, outputs, cotangents, wanted)
+
+    def jvp(
+        self,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        tangents: Group,
+        batch: Shape = (),
+    ) -> Group:
+        if "jvp" in self.rules:
+            returned = self._call_rule("jvp", state, inputs, outputs, tangents, batch)
+            return self.read_tangents("jvp", returned, batch)
+        if "jacobian" in self.rules:
+            return self._contract(self._matrices(state, inputs, outputs), tangents, None)
+        if "vjp" in self.rules:
+            return super().jvp(state, inputs, outputs, tangents)
+        self._require_rule()
+        return central_difference(self, inputs, tangents, lambda _, x, y: y, self.op._step)
+
+    def _require_rule(self) -> None:
+        if not self.rules and self.op._first_order is None:
+            raise RuntimeError(
+                f"`{self.name}` has no derivative. Give it a vjp, jvp or jacobian rule, or "
+                'first_order="finite_difference"; or detach its inputs.'
+            )
+
+    def _call_rule(
+        self,
+        kind: str,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        vector: Group = (),
+        batch: Shape = (),
+    ) -> Any:
+        rule = self.rules[kind]
+        convert: Callable[[Tensor], Any] = _same if isinstance(rule, Op) else self.to_array
+        args, kwargs = self.unflatten([convert(tensor) for tensor in inputs])
+        output = trees.fill(self.result, [convert(tensor) for tensor in outputs])
+        if self.op._residuals:
+            kwargs = {**kwargs, "saved": self.own(state.saved)}
+        if kind == "vjp":
+            cotangents = [convert(tensor) for tensor in self.all_cotangents(vector, batch)]
+            return rule(trees.fill(self.result, cotangents), output, *args, **kwargs)
+        if kind == "jacobian":
+            return rule(output, *args, **kwargs)
+        tangents = tuple(
+            convert(zeros(like, batch) if t is None else t)
+            for t, like in zip(vector, self.input_likes, strict=True)
+        )
+        if self.arguments is not None:
+            tangents = tuple(_tangent_of(argument, tangents) for argument in self.arguments[0])
+        return rule(tangents, output, *args, **kwargs)
+
+    def _blocks(self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Blocks:
+        returned = self._call_rule("jacobian", state, inputs, outputs)
+        wanted = [inexact(dtype) for _, dtype, _ in self.input_likes]
+        return {
+            (o, i): block
+            for o, row in enumerate(self.per_output("jacobian", returned))
+            if row is not None
+            for i, block in enumerate(self.per_input("jacobian", row, wanted))
+            if block is not None and wanted[i]
+        }
+
+    def _matrices(self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+        """Return the blocks as dense or sparse matrices, from the one evaluation of the rule."""
+
+        def evaluate() -> Blocks:
+            blocks = self._blocks(state, inputs, outputs)
+            for (o, i), block in blocks.items():
+                rows, columns = self.output_likes[o][0], self.input_likes[i][0]
+                try:
+                    matrix = block.tocsr() if hasattr(block, "tocsr") else as_array(block)
+                    fit_shape(matrix, (*rows, *columns))
+                except Unfit as unfit:
+                    where = f"{self.output_name(o)} by {self.input_name(i)}"
+                    raise self.misfit("jacobian", where, unfit) from None
+                matrix = matrix.reshape((math.prod(rows), math.prod(columns)))
+                blocks[o, i] = matrix.copy() if self.copy else matrix
+            return blocks
+
+        return state.once("jacobian", evaluate)
+
+    def _contract(self, matrices: Blocks, vector: Group, wanted: Sequence[bool] | None) -> Group:
+        """Return Jᴴ·vector for the wanted inputs, or J·vector if `wanted` is None."""
+        likes = self.output_likes if wanted is None else self.input_likes
+        flat = [t if t is None else to_array(t, copy=False).reshape(-1) for t in vector]
+        sums: dict[int, Any] = {}
+        for (o, i), matrix in matrices.items():
+            if wanted is None and (tangent := flat[i]) is not None:
+                sums[o] = sums.get(o, 0) + matrix @ tangent
+            elif wanted is not None and wanted[i] and (cotangent := flat[o]) is not None:
+                sums[i] = sums.get(i, 0) + (matrix.T @ cotangent.conj()).conj()
+        return [
+            to_derivative(sums[k].reshape(like[0]), like, (), False) if k in sums else None
+            for k, like in enumerate(likes)
+        ]
+
+    def higher_derivative(self, point: Point, request: Request) -> Group:
+        if self.op._second_order is not None:
+            return by_differences(self, point, request, self.op._step)
+        # A rule that takes the open slot as an argument would have to be differentiated once more.
+        preferred = ("jvp", "jacobian") if request.cotangents is None else ("vjp", "jacobian", "jvp")
+        kind = next((kind for kind in preferred if isinstance(self.rules.get(kind), Op)), None)
+        if kind is not None:
+            form = functools.partial(self._form, kind, self.state_of(point.ticket))
+            return by_autograd(self, point, request, form)
+        *others, last = request.directions
+        wanted = [direction is not None for direction in last]
+        return transpose(
+            lambda basis: self.higher_derivative(point, Request(basis, others, wanted)),
+            Space(self.output_likes, request.wanted),
+            Space(self.input_likes, wanted),
+            last,
+            State(),
+        )
+
+    def _form(
+        self,
+        kind: str,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        cotangents: Group,
+        tangents: Group,
+    ) -> Tensor:
+        """Return ⟨cotangents, J·tangents⟩ from a rule that is an op, so autograd can follow."""
+        if kind == "vjp":
+            returned = self._call_rule("vjp", state, inputs, outputs, cotangents)
+            wanted = [tangent is not None for tangent in tangents]
+            return inner(_shaped(self.per_input("vjp", returned, wanted), tangents), tangents)
+        if kind == "jvp":
+            returned = self._call_rule("jvp", state, inputs, outputs, tangents)
+            return inner(cotangents, _shaped(self.per_output("jvp", returned), cotangents))
+        total = inner([], [])
+        for (o, i), block in self._blocks(state, inputs, outputs).items():
+            v, t = cotangents[o], tangents[i]
+            if v is not None and t is not None:
+                weights = torch.outer(v.flatten(), t.flatten().conj().to(v.device))
+                total = total + inner([weights], _shaped([block], [weights]))
+        return total
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, (np.ndarray, np.generic))
+
+
+def _shaped(entries: Sequence[Any], others: Group) -> Group:
+    return [
+        None if entry is None or other is None else entry.reshape(other.shape).to(other.device)
+        for entry, other in zip(entries, others, strict=True)
+    ]
+
+
+def _tangent_of(argument: Any, tangents: Sequence[Any]) -> Any:
+    """Nest tangents like an argument's template, with None for whatever is not a tensor."""
+    if not trees.flatten(argument, lambda leaf: type(leaf) is trees.Slot)[0]:
+        return None
+    return trees.map_leaves(
+        lambda leaf, _: tangents[leaf.index] if type(leaf) is trees.Slot else None, argument
+    )
