@@ -1,0 +1,100 @@
+"""Walk the autograd graph."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, Node
+
+from ._arguments import Differentiable
+
+# A node, and which of its forward op's results is meant.
+Edge = tuple[Node, int]
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Let autograd record, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
+
+
+def edge_of(value: Differentiable) -> Edge | None:
+    """Where the gradient of `value` arrives; None if nowhere."""
+    if isinstance(value, GradientEdge):
+        return value.node, value.output_nr
+    if value.grad_fn is not None:
+        return value.grad_fn, value.output_nr
+    if not value.requires_grad:
+        return None
+    with recording():  # A leaf's node can only be found from an op that uses it.
+        user = (value.view_as(value) if value.layout == torch.strided else value.clone()).grad_fn
+    # A view taken under no_grad reports requires_grad, and has no node.
+    node = None if user is None else user.next_functions[0][0]
+    return None if node is None else (node, 0)
+
+
+def walk(roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Each node that the roots reach, once, leaving out those that `stop_at` accepts."""
+    unvisited = list(dict.fromkeys(roots))
+    seen = set(unvisited)
+    while unvisited:
+        node = unvisited.pop()
+        if stop_at is not None and stop_at(node):
+            continue
+        yield node
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                unvisited.append(child)
+
+
+def depends_on(output: Tensor, edge: Edge | None) -> bool:
+    root = edge_of(output)
+    if root is None or edge is None:
+        return False
+    return root == edge or any(edge in node.next_functions for node in walk([root[0]]))
+
+
+def op_name(node: Node) -> str:
+    """`leaky_relu` for `LeakyReluBackward0`; a custom Function keeps its class name."""
+    name = node.name().removeprefix("torch::autograd::")
+    if builtin := re.fullmatch(r"(\w+?)Backward\d+", name):
+        return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", builtin[1]).lower()
+    return name.removesuffix("Backward")
+
+
+class Graph:
+    """The graph below some outputs, with its edges reversed."""
+
+    def __init__(self, outputs: Sequence[object]) -> None:
+        edges = (edge_of(output) for output in outputs if isinstance(output, Differentiable))
+        self.roots = [edge for edge in edges if edge is not None]
+        self.nodes = list(walk(node for node, _ in self.roots))
+        # Per node and slot, who sends it a gradient: (sender, index among the sender's results).
+        self.senders: dict[Node, dict[int, list[Edge]]] = defaultdict(lambda: defaultdict(list))
+        for node in self.nodes:
+            for index, (child, slot) in enumerate(node.next_functions):
+                if child is not None:
+                    self.senders[child][slot].append((node, index))
+
+    def __contains__(self, edge: Edge | None) -> bool:
+        return edge is not None and (edge in self.roots or bool(self.senders[edge[0]].get(edge[1])))
+
+    def above(self, edges: Iterable[Edge]) -> set[Node]:
+        """The nodes that a gradient passes through on its way to `edges`."""
+        unvisited = [sender for node, slot in edges for sender, _ in self.senders[node][slot]]
+        found: set[Node] = set()
+        while unvisited:
+            node = unvisited.pop()
+            if node not in found:
+                found.add(node)
+                unvisited += (s for senders in self.senders[node].values() for s, _ in senders)
+        return found
+
+    def below(self, node: Node) -> set[tuple[Node | None, int]]:
+        """The edges that a gradient leaving `node` travels along."""
+        return {edge for sender in walk([node]) for edge in sender.next_functions}
