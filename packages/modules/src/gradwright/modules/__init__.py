@@ -1,5 +1,6 @@
 """Custom backward passes for PyTorch modules, as objects."""
 
+from . import rules
 from ._attach import Attachment, attach, override
 from ._layer import Layer
 from ._rule import BackwardFunction, BackwardIdentity, BackwardModule, BackwardUsingForward
@@ -13,4 +14,5 @@ __all__ = [
     "Layer",
     "attach",
     "override",
+    "rules",
 ]

@@ -80,7 +80,7 @@ class BackwardPass:
 
     def _gradients(self, rule: Any, cotangents: Sequence[Any]) -> dict[int, Any]:
         gradients = self.collected
-        self._take(rule._call_impl_backward(*cotangents))
+        self.take(rule._call_impl_backward(*cotangents))
         unset = [slot for slot in self.call.defaults if slot not in gradients and self.needs(slot)]
         missing = [slot for slot in unset if slot not in self.true_gradients]
         self.true_gradients.update(self._true(missing, self.cotangents))
@@ -123,7 +123,7 @@ class BackwardPass:
 
     # What backward returns
 
-    def _take(self, returned: Any) -> None:
+    def take(self, returned: Any) -> None:
         args = self.call.args
         given = list(returned) if isinstance(returned, (tuple, list)) else [returned]
         if len(args) == 1 and isinstance(args[0], (tuple, list)) and len(given) == len(args[0]):
@@ -263,11 +263,15 @@ class BackwardPass:
             if _nests.slots(call.kwargs):
                 self.require("inputs")
             return dict(_nests.fill(call.kwargs, self.tensors) or {})
-        self.require(name)
         if name == "outputs":
+            self.require(name)
             return _nests.fill(call.result, self.tensors)
-        args = [_nests.fill(arg, self.tensors) for arg in call.args]
+        args = self.positional()
         return args[0] if len(args) == 1 else args or None
+
+    def positional(self) -> list[Any]:
+        self.require("inputs")
+        return [_nests.fill(arg, self.tensors) for arg in self.call.args]
 
     # Views
 
@@ -314,8 +318,7 @@ class BackwardPass:
     def _serve_host(self, view: Any) -> None:
         """AnalogVNN's `Layer` serves `inputs` and `outputs` from attributes of its own."""
         if "inputs" in self.call.saves:
-            args = [_nests.fill(arg, self.tensors) for arg in self.call.args]
-            view._inputs = SimpleNamespace(args=args, kwargs={})
+            view._inputs = SimpleNamespace(args=self.positional(), kwargs={})
         view._outputs = self.read("outputs") if "outputs" in self.call.saves else None
 
     def _values(self, owner: Any) -> dict[tuple[str, str], Any]:

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from . import _nests, _nodes
 from ._call import Call, describe
 from ._nests import Slot
-from ._reach import reached
+from ._reach import only_from, reached
+from ._shortcut import Shortcut
 from ._state import SETTINGS, Place, differentiable, memo_of, owners_of, parametrized, survey
 from ._substitution import Substitution
 from ._torch_private import (
@@ -21,6 +22,7 @@ from ._torch_private import (
     in_forward_mode,
     in_func_transform,
     inline_or_eager,
+    is_func_wrapper,
     jit_tracing_state,
     share_memory,
     version,
@@ -38,8 +40,15 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
     transformed = in_func_transform() or in_forward_mode()
     if not (torch.is_grad_enabled() or transformed):
         return rule._call_impl_forward(*args, **kwargs)
+    exporting = is_exporting() or (not traced and jit_tracing_state())
+    if not (traced or transformed or exporting or kwargs) and len(args) == 1:
+        x = args[0]
+        shortcut = getattr(rule.__dict__.get("_memo"), "shortcut", None)
+        plain = type(x) is Tensor and x.requires_grad and not is_func_wrapper(x)
+        if plain and shortcut is not None and not in_any_autocast() and shortcut.holds():
+            return _take_shortcut(rule, shortcut, x)
     layer = rule.get_layer()
-    if is_exporting() or (not traced and jit_tracing_state()):
+    if exporting:
         raise RuntimeError(
             f"torch.export and torch.jit.trace would drop {describe(rule, layer)}; do it under "
             "torch.no_grad() to get a program for inference, or use torch.compile"
@@ -56,20 +65,49 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
     return kind(rule, layer, args, kwargs).run()
 
 
+def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any:
+    was = version(x)
+    y = rule._call_impl_forward(x)
+    call = shortcut.call_for(x)
+    if version(x) != was:
+        raise late_mutation(rule, call.layer)
+    if differentiable(y) and shortcut.holds():
+        if rule._link is not None and not only_from(y, x):
+            stray = reached([y], {0: x})[1]
+            if stray is not None:
+                raise stray_source(rule, call.layer, stray)
+        return shortcut.apply((shortcut, call, unshared(y, (x,))), x)
+    # Forward did something new: finish as the general path would have.
+    memo_of(rule).shortcut = None
+    before = [
+        ((owner, "attribute", name), value)
+        for owner, _, then in shortcut.attributes
+        for name, value in then.items()
+    ]
+    general = _EagerForward(rule, call.layer, (x,), {}, before)
+    general.prepare(probe=False)
+    return general.finish(y)
+
+
 class _Forward:
     """The steps of one call. Subclasses fill in those that depend on how torch is running."""
 
     traced = False
 
     def __init__(
-        self, rule: "BackwardModule", layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        rule: "BackwardModule",
+        layer: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        before: list[tuple[Place, Any]] | None = None,
     ) -> None:
         self.rule = rule
         self.layer = layer
         self.given = (args, kwargs)
         self.tensors: list[Tensor] = []  # by slot
         call = self.call = Call()
-        call.rule, call.layer, call.saves, call.traced = rule, layer, rule._saves(), self.traced
+        call.rule, call.layer, call.saves, call.traced = rule, layer, rule._kept, self.traced
         call.args = [_nests.extract(arg, self.tensors) for arg in args]
         self.positional = len(self.tensors)
         call.kwargs = _nests.extract(kwargs, self.tensors)
@@ -78,7 +116,7 @@ class _Forward:
 
         self.owners = owners_of(rule, layer)
         self.evaluated = parametrized(self.owners)
-        self.before = survey(self.owners, self.traced)
+        self.before = survey(self.owners, self.traced) if before is None else before
         self.slots: dict[Tensor, int] = {}  # of the state; tied tensors share one
         self.places = [
             (place, self.slot(value))
@@ -118,9 +156,11 @@ class _Forward:
             self.copies[slot] = 0 if self.traced else version(copies[tensor])
 
     def run(self) -> Any:
-        call = self.call
         self.prepare()
-        result = self.forward()
+        return self.finish(self.forward())
+
+    def finish(self, result: Any) -> Any:
+        call = self.call
         self.record_state()
         first = len(self.tensors)
         call.shapes = [tensor.shape for tensor in self.tensors]
@@ -200,13 +240,10 @@ class _Forward:
         before = {(id(owner), store, name): value for (owner, store, name), value in self.before}
         values: list[tuple[Place, Any]] = [(p, Slot(self.slot(v))) for p, v in self.evaluated]
         settings: dict[Any, dict[str, Any]] = {}
-        self.written: list[int] = []
         for place, value in survey(self.owners, traced=False):
             owner, store, name = place
             if before.get((id(owner), store, name), before) is not value:
-                start = len(self.tensors)
                 values.append((place, _nests.extract(value, self.tensors)))
-                self.written += range(start, len(self.tensors))
             elif isinstance(value, Tensor):
                 values.append((place, Slot(self.kept_slot(value))))
             elif type(value) in SETTINGS:
@@ -220,7 +257,6 @@ class _Forward:
 
     def add(self, tensor: Tensor) -> int:
         self.tensors.append(tensor)
-        self.written.append(len(self.tensors) - 1)
         return len(self.tensors) - 1
 
     def prepare(self) -> None:
@@ -241,11 +277,11 @@ class _Forward:
 
 
 class _EagerForward(_Forward):
-    def prepare(self) -> None:
+    def prepare(self, probe: bool = True) -> None:
         # The first call in each mode gets copies, to learn whether forward works in place.
         memo = self.memo = memo_of(self.rule)
         self.training = getattr(self.layer, "training", True)
-        if memo.mutates or self.training not in memo.probed or self.declares_inplace():
+        if probe and (memo.mutates or self.training not in memo.probed or self.declares_inplace()):
             self.copy_arguments(
                 [s for s in range(self.arguments) if differentiable(self.tensors[s])]
             )
@@ -292,7 +328,6 @@ class _EagerForward(_Forward):
                 raise stray_source(self.rule, self.layer, stray)
         unused = doubtful - found
         call.defaults = [slot for slot in call.defaults if slot in found or slot < self.arguments]
-        self.unused = unused
         if unused:
             call.values = [
                 (p, t) for p, t in call.values if not unused.intersection(_nests.slots(t))
@@ -321,7 +356,24 @@ class _EagerForward(_Forward):
             table[slot] = unshared(output, taken)
             taken.append(output)
         inputs = [taken[slot] for slot in call.edges]
-        return _nodes.node(type(self.layer).__name__)((call, table), *inputs)
+        self.leave_shortcut()
+        node = _nodes.named(_nodes.Eager, type(self.layer).__name__)
+        ruled: Sequence[Tensor] = node.apply((call, table), *inputs)
+        return ruled
+
+    def leave_shortcut(self) -> None:
+        call, layer = self.call, self.layer
+        one_to_one = len(call.args) == 1 and type(call.args[0]) is type(call.result) is Slot
+        if (
+            one_to_one
+            and call.size == 2
+            and layer is not None
+            and not (call.kwargs or call.values or call.true_vjp or call.autocast)
+            and not (self.memo.mutates or self.declares_inplace())
+            and self.rule._state is None
+            and "_inputs" not in vars(layer)  # AnalogVNN's `Layer` needs a view
+        ):
+            self.memo.shortcut = Shortcut(call, self.owners)
 
 
 class _TransformedForward(_Forward):
@@ -371,7 +423,7 @@ class _TransformedForward(_Forward):
             elif slot < self.arguments:
                 table[slot] = self.originals[slot].clone()  # the caller's may be written back to
         call.saved = range(call.size)
-        ruled = _nodes.node(type(self.layer).__name__, transformed=True)(call, *table)
+        ruled = _nodes.named(_nodes.Transformed, type(self.layer).__name__).apply(call, *table)
         return [output.clone() for output in ruled]  # free to be changed in place
 
 
@@ -448,7 +500,8 @@ def unshared(output: Tensor, taken: Sequence[Tensor]) -> Tensor:
 
 
 def late_mutation(rule: "BackwardModule", layer: object) -> RuntimeError:
-    memo_of(rule).mutates = True
+    memo = memo_of(rule)
+    memo.mutates, memo.shortcut = True, None
     return RuntimeError(
         f"the forward pass under {describe(rule, layer)} changed an input in place, which it did "
         "not do on its first call; set `inplace = True` on the layer"

@@ -78,6 +78,11 @@ def fill(template: Any, tensors: Sequence[Any]) -> Any:
     return _replace(template, Slot, lambda slot: tensors[slot.index])
 
 
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with `function` applied to each of its tensors."""
+    return _replace(value, Tensor, function)
+
+
 def slots(template: Any) -> list[int]:
     """The indices that `template` refers to."""
     return [leaf.index for leaf in leaves(template) if isinstance(leaf, Slot)]

@@ -3,7 +3,7 @@
 Forward has already run when one is applied. It only gives the outputs their place in the graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -25,7 +25,7 @@ def _table(call: Call, saved: Sequence[Tensor]) -> list[Any]:
     return tensors
 
 
-class _Eager(Function):
+class Eager(Function):
     """Takes the call and its table of tensors, then the tensors of `call.edges`."""
 
     @staticmethod
@@ -56,7 +56,7 @@ class _Eager(Function):
         return None, *gradients
 
 
-class _Transformed(Function):
+class Transformed(Function):
     """Takes the call, then every tensor of its table, so that each transform can unwrap them."""
 
     generate_vmap_rule = True
@@ -94,7 +94,7 @@ class _Transformed(Function):
 
 
 class Traced(Function):
-    """As `_Eager`. Dynamo itself saves the tensors that backward turns out to read."""
+    """As `Eager`. Dynamo itself saves the tensors that backward turns out to read."""
 
     @staticmethod
     def forward(ctx: Any, record: tuple[Call, list[Tensor]], *inputs: Tensor) -> Any:
@@ -112,8 +112,6 @@ class Traced(Function):
 
 
 @cache
-def node(layer_name: str, transformed: bool = False) -> Callable[..., tuple[Tensor, ...]]:
-    """The `apply` of a Function that is named after the layer's class."""
-    function: Any = type(f"{layer_name}AutoGrad", (_Transformed if transformed else _Eager,), {})
-    apply: Callable[..., tuple[Tensor, ...]] = function.apply
-    return apply
+def named(function: type[Function], layer_name: str) -> Any:
+    """A subclass of `function` whose nodes are named after the layer's class."""
+    return type(f"{layer_name}AutoGrad", (function,), {})

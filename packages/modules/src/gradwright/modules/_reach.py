@@ -41,5 +41,16 @@ def reached(outputs: Sequence[Tensor], sources: dict[int, Tensor]) -> tuple[set[
     return found, stray
 
 
+def only_from(y: Tensor, x: Tensor) -> bool:
+    """Whether `y` is constant, or one unary operation away from `x`. Quicker than `reached`."""
+    if y.grad_fn is None:
+        return y is x or not y.requires_grad
+    edges = y.grad_fn.next_functions
+    if len(edges) != 1:
+        return False
+    node = edges[0][0]
+    return node is x.grad_fn or getattr(node, "variable", None) is x
+
+
 def _key(tensor: Tensor) -> Any:
     return tensor if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)

@@ -94,6 +94,9 @@ class BackwardModule(ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._kept = _kept_by(cls)
+        speaker = next(b for b in cls.__mro__ if "linear" in vars(b) or "backward" in vars(b))
+        if "linear" not in vars(speaker):  # the claim was made for another `backward`
+            cls.linear = False
         if issubclass(cls, nn.Module):
             cls._is_mixin = True
             cls._layer = None
@@ -278,14 +281,15 @@ class BackwardModule(ABC):
     def _has_jvp(self) -> bool:
         return type(self).jvp is not BackwardModule.jvp
 
-    def _saves(self) -> tuple[str, ...]:
-        return self._kept
-
     def _running(self, method: str) -> BackwardPass:
         found = pass_of(self)
         if found is None:
             raise RuntimeError(f"`{method}` of rule `{self._name()}` works only inside `backward`")
         return found
+
+    def _positional(self) -> list[Any]:
+        """`inputs`, as a list however many there are."""
+        return self._running("inputs").positional()
 
     def _rule_in_force(self) -> "BackwardModule | None":
         own: BackwardModule | None = self.__dict__.get("_backward_module")
@@ -392,19 +396,10 @@ class BackwardIdentity(BackwardModule):
     """Hands each cotangent back unchanged, as the gradient of the input in the same position."""
 
     saves: tuple[str, ...] | None = ()
+    linear = True
 
     def backward(self, *grad_outputs: Any) -> Any:
         return grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs or None
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        # AnalogVNN's layers inherit from this class and then replace `backward`.
-        if cls.backward is not BackwardIdentity.backward and not any(
-            "linear" in vars(base) for base in cls.__mro__[: cls.__mro__.index(BackwardIdentity)]
-        ):
-            cls.linear = False
-
-    linear = True
 
 
 class BackwardFunction(BackwardModule):

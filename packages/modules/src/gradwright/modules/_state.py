@@ -28,6 +28,7 @@ class Memo:
         self.probed: set[bool] = set()  # the values of `training` that forward has run with
         self.mutates = False  # whether forward changes an argument in place
         self.written_by_backward: set[str] = set()
+        self.shortcut: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()

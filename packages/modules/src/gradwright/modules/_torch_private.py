@@ -55,6 +55,15 @@ def traceable_grad(
     return _autograd_grad(outputs, inputs, cotangents, retain_graph=True, create_graph=False)
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its Python prelude, which serves only `torch.func`."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+is_func_wrapper: Callable[[Tensor], bool] = _core._functorch.is_functorch_wrapped_tensor
+
+
 def inline_or_eager(function: Function) -> Function:
     """Let Dynamo inline `function` whole, or else run it and all that it calls eagerly.
 

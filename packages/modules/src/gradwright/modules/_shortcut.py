@@ -1,0 +1,81 @@
+"""A quick path for the commonest call: one tensor in, one out, and a layer that holds none.
+
+The general path vets such a call and leaves a `Shortcut`. That stays valid for as long as every
+attribute of the layer and of the rule is the very same object.
+"""
+
+import copy
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from . import _nodes
+from ._backward import BackwardPass, running
+from ._call import Call
+from ._state import memo_of
+from ._torch_private import BUFFERS, CHILDREN, PARAMETERS, direct_apply, inline_or_eager
+
+
+class Shortcut:
+    """A call to imitate, and the attributes that its owners had."""
+
+    def __init__(self, call: Call, owners: list[Any]) -> None:
+        self.call = call
+        self.attributes = [(owner, vars(owner), vars(owner).copy()) for owner in owners]
+        self.apply = direct_apply(_nodes.named(_Direct, type(call.layer).__name__))
+        self.keeps_input, self.keeps_output = "inputs" in call.saves, "outputs" in call.saves
+        self.stores = [vars(call.layer)[store] for store in (PARAMETERS, BUFFERS, CHILDREN)]
+
+    def holds(self) -> bool:
+        for _, now, then in self.attributes:
+            if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
+                return False
+        return not any(self.stores)
+
+    def call_for(self, x: Tensor) -> Call:
+        call = self.call
+        if call.shapes[0] != x.shape:
+            call = copy.copy(call)
+            call.shapes = [x.shape]
+            self.call = call
+        return call
+
+
+class _Direct(Function):
+    @staticmethod
+    def forward(ctx: Any, record: tuple[Shortcut, Call, Tensor], x: Tensor) -> Tensor:
+        shortcut, ctx.call, y = record
+        ctx.shortcut = shortcut
+        ctx.set_materialize_grads(False)
+        if shortcut.keeps_input or shortcut.keeps_output:
+            ctx.save_for_backward(
+                x if shortcut.keeps_input else None, y if shortcut.keeps_output else None
+            )
+        return y
+
+    @staticmethod
+    @inline_or_eager
+    def backward(ctx: Any, cotangent: Tensor | None) -> Any:
+        if cotangent is None:
+            return None, None
+        call, shortcut = ctx.call, ctx.shortcut
+        run = BackwardPass(call, ctx.saved_tensors or [None, None], (True,))
+        if torch.is_grad_enabled() or not shortcut.holds():
+            return None, *run.run((cotangent,))
+        # Nothing has changed since forward, so the rule itself will do in place of a view.
+        outer, running.backward = running.backward, run
+        try:
+            gradient = call.rule._call_impl_backward(cotangent)
+        finally:
+            running.backward = outer
+        if not shortcut.holds():
+            for _, now, then in shortcut.attributes:
+                written = (name for name in now if now[name] is not then.get(name))
+                memo_of(call.rule).written_by_backward.update(written)
+        if type(gradient) is not Tensor or gradient.shape != call.shapes[0] or run.collected:
+            run.take(gradient)
+            gradient = run.collected.get(0)
+        return None, gradient

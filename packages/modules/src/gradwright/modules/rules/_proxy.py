@@ -1,0 +1,58 @@
+"""A rule that borrows the derivative of another function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _nests
+from .._rule import BackwardModule
+from .._state import differentiable
+
+
+class Proxy(BackwardModule):
+    """Uses the VJP of `fn` at the layer's inputs: `gᵀ · ∂fn/∂x`.
+
+    This is the backward pass differentiable approximation of Athalye et al. (2018).
+
+    Args:
+        fn: Takes the layer's arguments, and returns tensors of the shapes that the layer does. It
+            runs during backward, under `torch.func.vjp`. Its own parameters get no gradient.
+    """
+
+    saves = ("inputs",)
+    linear = True
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        super().__init__()
+        if not callable(fn):
+            raise TypeError(f"`fn` must be callable, got {type(fn).__name__}")
+        self.fn = fn
+
+    def backward(self, *grad_outputs: Tensor | None) -> Any:
+        tensors: list[Tensor] = []
+        args = [_nests.extract(arg, tensors) for arg in self._positional()]
+        kwargs = self.kwargs
+        varied = [slot for slot, tensor in enumerate(tensors) if differentiable(tensor)]
+        cotangents = [grad for grad in grad_outputs if grad is not None]
+
+        def proxy(*values: Tensor) -> list[Tensor]:
+            table = list(tensors)
+            for slot, value in zip(varied, values, strict=True):
+                table[slot] = value.clone()  # `fn` may work in place
+            result = self.fn(*[_nests.fill(arg, table) for arg in args], **kwargs)
+            return [leaf for leaf in _nests.leaves(result) if differentiable(leaf)]
+
+        outputs, pull_back = torch.func.vjp(proxy, *[tensors[slot] for slot in varied])[:2]
+        if [y.shape for y in outputs] != [grad.shape for grad in cotangents]:
+            raise RuntimeError(
+                f"`fn` of rule `Proxy` returned shapes {[tuple(y.shape) for y in outputs]}, but "
+                f"layer `{type(self.layer).__name__}` returned "
+                f"{[tuple(grad.shape) for grad in cotangents]}"
+            )
+        pulled = pull_back([grad.to(y.dtype) for grad, y in zip(cotangents, outputs, strict=True)])
+        table: list[Tensor | None] = [None] * len(tensors)
+        for slot, gradient in zip(varied, pulled, strict=True):
+            table[slot] = gradient
+        return tuple([_nests.fill(arg, table) if _nests.slots(arg) else None for arg in args])
