@@ -10,7 +10,7 @@ import torch
 from torch import func
 from torch.testing import assert_close
 
-from gradwright.bridge import from_casadi
+from gradwright.bridge import check_derivatives, from_casadi
 from tests.bridge.modes import HESSIANS, JACOBIANS
 
 QUIET = {"print_time": False, "ipopt": {"print_level": 0, "sb": "yes", "tol": 1e-12}}
@@ -65,6 +65,26 @@ def test_second_derivatives(pair, mode, x):
     assert_close(HESSIANS[mode](op, x), func.hessian(reference)(x))
 
 
+@pytest.mark.parametrize("make", [expression, rootfinder, nlp])
+def test_third_derivatives(make, x):
+    op, reference = make()
+    assert_close(func.jacrev(func.hessian(op))(x), func.jacrev(func.hessian(reference))(x))
+
+
+def test_an_integrator_stops_at_the_second_order(x):
+    with pytest.raises(RuntimeError, match="no third derivative"):
+        func.jacrev(func.hessian(integrator()[0]))(x)
+
+
+@pytest.mark.parametrize("plugin", ["cvodes", "rk", "collocation"])
+def test_a_nonlinear_integrator_with_a_time_grid_and_a_quadrature(plugin, x):
+    s, p = ca.SX.sym("s", 2), ca.SX.sym("p", 2)
+    dae = {"x": s, "p": p, "ode": ca.vertcat(p[0] * s[1], -p[1] * ca.sin(s[0])), "quad": s[0] ** 2}
+    options = {"abstol": 1e-12, "reltol": 1e-12} if plugin == "cvodes" else {}
+    op = from_casadi(ca.integrator("F", plugin, dae, 0, [0.5, 1.0], options))
+    check_derivatives(lambda start, p: op(x0=start, p=p), x, x, order=2)
+
+
 @pytest.fixture
 def affine():
     a, x, s = ca.SX.sym("A", 2, 3), ca.SX.sym("x", 3), ca.SX.sym("s")
@@ -117,14 +137,25 @@ def test_sparse_inputs_and_outputs(x):
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_failed_solve_is_an_error(wrapped):
     x, p = ca.MX.sym("x"), ca.MX.sym("p")
-    solver = ca.nlpsol("S", "ipopt", {"x": x, "p": p, "f": x**2, "g": x**2 - p}, QUIET)
+    options = {**QUIET, "error_on_fail": wrapped}  # CasADi keeps no status for a nested solver
+    solver = ca.nlpsol("S", "ipopt", {"x": x, "p": p, "f": x**2, "g": x**2 - p}, options)
     if wrapped:
         op = from_casadi(ca.Function("outer", [p], [solver(x0=1, p=p, lbg=0, ubg=0)["x"]]))
     else:
         op = lambda p: from_casadi(solver)(x0=1, p=p, lbg=0, ubg=0)[0]  # noqa: E731
-    with pytest.raises(RuntimeError, match=r"`S` failed for example \(1,\)"):
+    with pytest.raises(
+        RuntimeError, match="failed" if wrapped else r"`S` failed for example \(1,\)"
+    ):
         op(torch.tensor([4.0, -1.0]))
     assert_close(func.grad(op)(torch.tensor(4.0)), torch.tensor(0.25))
+
+
+def test_a_failed_root_finder_is_an_error():
+    x, p = ca.SX.sym("x"), ca.SX.sym("p")
+    options = {"error_on_fail": False, "max_iter": 20}
+    root = ca.rootfinder("R", "newton", ca.Function("g", [x, p], [x**2 - p]), options)
+    with pytest.raises(RuntimeError, match="`R` failed"):
+        from_casadi(root)(0.7, torch.tensor(-1.0))
 
 
 def test_copies(x):
@@ -141,7 +172,7 @@ def test_bad_input_is_named(affine):
         affine(a, torch.ones(4))
     with pytest.raises(ValueError, match="do not broadcast"):
         affine(a, torch.ones(4, 3), torch.ones(5))
-    with pytest.raises(TypeError, match="`x`.*complex64"):
+    with pytest.raises(TypeError, match=r"`x`.*complex64"):
         affine(a, torch.ones(3, dtype=torch.complex64))
     with pytest.raises(TypeError, match="`z` but takes"):
         affine(z=a)

@@ -45,7 +45,8 @@ def assert_same(f, reference, x):
 def test_without_shapes_the_graph_breaks(compiled, x):
     sine = make_sine()
     assert_same(compiled(lambda x: sq(sine(2 * x)) + 1), lambda x: (2 * x).sin() ** 2 + 1, x)
-    assert_close(compiled(func.grad(lambda x: sine(x).sum()))(x.detach()), x.cos())
+    gradient = torch.compile(func.grad(lambda x: sine(x).sum()), backend="aot_eager")
+    assert_close(gradient(x.detach()), x.cos())
     with pytest.raises(Exception, match="declare its `output_shapes`"):
         compiled(lambda x: sine(x), fullgraph=True)(x)
 

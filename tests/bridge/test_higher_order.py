@@ -115,7 +115,7 @@ def test_a_gradient_penalty():
 @pytest.mark.parametrize("mode", HESSIANS)
 @pytest.mark.parametrize("rule", [{"vjp": vjp}, {"jvp": jvp}, {"jacobian": jacobian}], ids=list)
 def test_otherwise_the_error_lists_the_ways_out(rule, mode, x):
-    with pytest.raises(RuntimeError, match="itself an op.*finite_difference.*implicit.*casadi"):
+    with pytest.raises(RuntimeError, match=r"itself an op.*finite_difference.*implicit.*casadi"):
         HESSIANS[mode](numpy_op(forward, **rule), x)
 
 

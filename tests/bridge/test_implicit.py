@@ -4,9 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-import scipy.fft
 import scipy.optimize
-import scipy.sparse.linalg
 import torch
 from torch import func
 from torch.autograd import grad, gradcheck, gradgradcheck
@@ -15,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwright.bridge import implicit, numpy_op
 from tests.bridge.modes import HESSIANS, JACOBIANS
+from tests.bridge.poisson import laplacian, poisson, poisson_inverse
 
 
 def residual(x, p):
@@ -86,6 +85,16 @@ def test_an_optimiser_with_the_gradient_as_residual():
     assert solve(0 * P, weight).abs().max() < 1e-5  # a root at zero has no scale of its own
 
 
+def test_a_residual_may_call_autograd():
+    def slope(x, p):
+        return grad((x.exp() - p * x).sum(), x, create_graph=True)[0]
+
+    assert_close(
+        func.hessian(lambda p: implicit(np.log, slope)(p).sum())(P + 1),
+        torch.diag(-((P + 1) ** -2)),
+    )
+
+
 def test_nested_complex_and_keywords():
     def solver(params, count, *, shift, guess):
         root = np.sqrt(params["z"] + shift)
@@ -131,23 +140,6 @@ def test_autocast_inference_mode_checkpointing_and_pickle():
 
 
 SIDE = 317  # 100,489 unknowns
-
-
-def laplacian(u):
-    padded = torch.nn.functional.pad(u, (1, 1, 1, 1))
-    neighbours = padded[2:, 1:-1] + padded[:-2, 1:-1] + padded[1:-1, 2:] + padded[1:-1, :-2]
-    return (4 * u - neighbours) * (len(u) + 1) ** 2
-
-
-def poisson(source):
-    n = len(source)
-    modes = (2 - 2 * np.cos(np.pi * np.arange(1, n + 1) / (n + 1))) * (n + 1) ** 2
-    return scipy.fft.idstn(scipy.fft.dstn(source, 1) / (modes[:, None] + modes), 1)
-
-
-def poisson_inverse(u, source):
-    apply = lambda v: poisson(v.reshape(u.shape)).ravel()  # noqa: E731
-    return scipy.sparse.linalg.LinearOperator((u.size, u.size), apply, apply, dtype=float)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +218,7 @@ def test_a_constant_made_inside_a_transform_may_be_closed_over(mode):
 
 
 def test_bad_input_is_named():
-    with pytest.raises(ValueError, match="2 real entries.*has 3"):
+    with pytest.raises(ValueError, match=r"2 real entries.*has 3"):
         implicit(solver, lambda x, p: residual(x, p)[:2])(P)
     with pytest.raises(TypeError, match="written in torch"):
         implicit(solver, lambda x, p: np.zeros(3))(P)

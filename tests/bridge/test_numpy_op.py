@@ -202,7 +202,7 @@ def test_a_keyword_tensor_has_no_silent_zero(x):
     op = numpy_op(lambda x, scale: x * scale, lambda g, y, x, scale: g * scale)
     scale = torch.ones_like(x, requires_grad=True)
     assert_close(grad(op(x, scale=scale).sum(), x)[0], scale)
-    with pytest.raises(RuntimeError, match="keyword `scale`.*by position"):
+    with pytest.raises(RuntimeError, match=r"keyword `scale`.*by position"):
         grad(op(x, scale=scale).sum(), scale)
     with pytest.raises(RuntimeError, match="keyword `scale`"):
         func.jvp(lambda scale: op(x, scale=scale), (x,), (x,))
@@ -212,7 +212,7 @@ def test_a_keyword_tensor_has_no_silent_zero(x):
 def test_no_rule_is_an_error_when_a_derivative_is_taken(mode, x):
     op = numpy_op(mix)
     assert op(x).requires_grad
-    with pytest.raises(RuntimeError, match="`mix` has no derivative.*finite_difference"):
+    with pytest.raises(RuntimeError, match=r"`mix` has no derivative.*finite_difference"):
         JACOBIANS[mode](op, x)
 
 

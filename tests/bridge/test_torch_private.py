@@ -48,6 +48,35 @@ def test_the_batch_of_is_grads_batched_can_be_removed_and_put_back(size):
     assert torch.equal(torch.autograd.grad(y, x, v, is_grads_batched=True)[0], 2 * v)
 
 
+def test_the_engine_tells_which_nodes_it_will_run():
+    a, b = (torch.ones((), requires_grad=True) for _ in range(2))
+    views, seen = [a.view_as(a), b.view_as(b)], []
+    y = views[0] * views[1]
+    y.register_hook(lambda g: seen.extend(private.will_execute(v.grad_fn) for v in views))
+    torch.autograd.grad(y, a)
+    assert seen == [True, False]
+
+
+def test_the_tensors_of_a_running_transform_are_recognised():
+    seen = []
+    torch.func.grad(lambda x: seen.extend([x, private.is_tracked_by_transform(x)]) or x)(
+        torch.ones(())
+    )
+    assert seen[1]
+    assert not private.is_tracked_by_transform(seen[0])
+
+
+def test_bare_apply_builds_a_node_and_leaked_wrappers_are_recognised():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, g: 2 * g)
+
+    x, leaked = torch.ones((), requires_grad=True), []
+    assert torch.autograd.grad(private.bare_apply(Double)(x), x)[0] == 2
+    torch.func.grad(lambda x: leaked.append(x) or x)(x)
+    assert [private.is_wrapped(t) for t in (x, leaked[0])] == [False, True]
+
+
 def test_fake_tensors_are_recognised():
     with FakeTensorMode():
         fake = torch.ones(1)

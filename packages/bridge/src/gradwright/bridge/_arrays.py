@@ -119,7 +119,7 @@ def to_tensor(array: Array, dtype: torch.dtype | None, device: torch.device, cop
     if copy or array.dtype != target or not _shareable(array):
         array = array.astype(target, order="C")
     tensor = torch.from_numpy(array)
-    if device != CPU or (dtype is not None and tensor.dtype != dtype):
+    if (device is not CPU and device != CPU) or (dtype is not None and tensor.dtype != dtype):
         return tensor.to(device, dtype)
     return tensor
 

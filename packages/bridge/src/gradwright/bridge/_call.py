@@ -143,11 +143,12 @@ class Call:
             plain = plain and isinstance(arg, Tensor)
         if not plain:
             inputs, self.input_paths, self.arguments = trees.flatten((args, kwargs), is_tensor)
-        self.input_likes = likes = []
+        likes: list[Like] = []
+        self.input_likes = likes
         for t in inputs:
             if t.layout is not torch.strided or t.is_meta or t.is_nested or t.is_quantized:
                 self._refuse(t, len(likes))
-            likes.append((t.shape, t.dtype, t.device))
+            likes.append((t.shape, t.dtype, CPU if t.is_cpu else t.device))
         return inputs
 
     def _refuse(self, tensor: Tensor, i: int) -> None:

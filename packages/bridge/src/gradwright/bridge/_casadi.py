@@ -13,6 +13,8 @@ from ._arrays import CPU, Array, Shape, precision_of
 from ._numpy_op import NumpyOp, numpy_op
 from ._op import Op
 
+_EXPRESSIONS = ("SXFunction", "MXFunction")
+
 
 def from_casadi(function: Any) -> Callable[..., Any]:
     """Make a torch op of a `casadi.Function`, including integrators, root finders and solvers.
@@ -20,7 +22,8 @@ def from_casadi(function: Any) -> Callable[..., Any]:
     Arguments go by position or by CasADi's input names; one that is left out, or None, takes
     CasADi's default. A scalar has shape `()`, a column `(n,)` and a matrix `(n, m)`. Any further
     leading axes are batch axes, and are broadcast. CasADi computes in double precision; the outputs
-    take the precision of the tensor arguments. Derivatives are CasADi's, to any order it has.
+    take the precision of the tensor arguments. Derivatives are CasADi's: of any order, or up to
+    the second through an integrator.
 
     Args:
         function: A `casadi.Function`.
@@ -53,6 +56,14 @@ class CasadiOp(Op):
         self._sizes: list[Shape] = [function.size_in(i) for i in range(function.n_in())]
         self._defaults: list[float] = [function.default_in(i) for i in range(function.n_in())]
         self._matrix_op = _matrix_op(function)
+        if any(_is_integrator(f) for f in (function, *function.find_functions())):
+            self._matrix_op._order_limit = (
+                2,
+                (
+                    "has no third derivative: beyond the second order, CasADi's adjoints of an "
+                    "integrator are wrong. Write the integration steps out as an expression."
+                ),
+            )
 
     def __reduce__(self) -> Any:
         return from_casadi, (self._function,)
@@ -136,6 +147,11 @@ class CasadiOp(Op):
             ) from None
 
 
+def _is_integrator(function: Any) -> bool:
+    # CasADi's is_a does not know the class, so go by the interface.
+    return "xf" in function.name_out() and function.class_name() not in _EXPRESSIONS
+
+
 def _drop_unit_axes(matrix: Tensor) -> Tensor:
     if matrix.shape[-1] != 1:
         return matrix
@@ -159,7 +175,8 @@ class _Evaluate:
         self.__name__ = function.name()
         self.function = function
         self.sizes = [function.size_out(i) for i in range(function.n_out())]
-        self.solvers = [f for f in (function, *function.find_functions()) if _is_solver(f)]
+        parts = (function, *function.find_functions())
+        self.is_solver = any(part.class_name() not in _EXPRESSIONS for part in parts)
 
     def output_shapes(self, *matrices: Any) -> tuple[Shape, ...]:
         batch = matrices[0].shape[:-2] if matrices else ()
@@ -169,9 +186,9 @@ class _Evaluate:
         batch = matrices[0].shape[:-2] if matrices else ()
         outputs = tuple(np.empty(shape) for shape in self.output_shapes(*matrices))
         count = int(np.prod(batch))
-        if count > 1 and not self.solvers:
+        if count > 1 and not self.is_solver:
             # One call for the batch; CasADi takes and returns the examples side by side.
-            wide = [np.hstack(m.reshape(count, *m.shape[-2:])) for m in matrices]
+            wide = [np.hstack(list(m.reshape(count, *m.shape[-2:]))) for m in matrices]
             for output, result in zip(outputs, self.function.map(count).call(wide), strict=True):
                 rows, columns = output.shape[-2:]
                 examples = result.full().reshape(rows, count, columns).transpose(1, 0, 2)
@@ -179,27 +196,23 @@ class _Evaluate:
             return outputs
         for index in np.ndindex(*batch):
             results = self.function.call([matrix[index] for matrix in matrices])
-            self._require_success(index)
+            if self.is_solver:
+                self._require_success(index)
             for output, result in zip(outputs, results, strict=True):
                 output[index] = result.full()
         return outputs
 
     def _require_success(self, index: Shape) -> None:
-        for solver in self.solvers:
-            try:
-                stats = solver.stats()
-            except RuntimeError:  # it has not run
-                continue
-            if not stats.get("success", True):
-                where = f" for example {index}" if index else ""
-                raise RuntimeError(
-                    f"The CasADi solver `{solver.name()}` failed{where} with status "
-                    f"{stats.get('return_status')!r}, so its result has no derivative."
-                )
-
-
-def _is_solver(function: Any) -> bool:
-    return any(function.is_a(kind, True) for kind in ("Nlpsol", "Rootfinder", "Conic"))
+        try:
+            stats = self.function.stats()
+        except RuntimeError:  # CasADi keeps none for most solvers inside another function
+            return
+        if not stats.get("success", True):
+            where = f" for example {index}" if index else ""
+            raise RuntimeError(
+                f"The CasADi solver `{self.__name__}` failed{where} with status "
+                f"{stats.get('return_status')!r}, so its result has no derivative."
+            )
 
 
 class _Sensitivity(Op):
@@ -213,5 +226,5 @@ class _Sensitivity(Op):
     def op(self) -> NumpyOp:
         return _matrix_op(self.function.reverse(1) if self.reverse else self.function.forward(1))
 
-    def __call__(self, seeds: Any, outputs: Any, /, *inputs: Tensor) -> Any:  # type: ignore[override]
+    def __call__(self, seeds: Any, outputs: Any, /, *inputs: Tensor) -> Any:
         return self.op(*inputs, *outputs, *seeds)

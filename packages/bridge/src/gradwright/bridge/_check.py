@@ -79,7 +79,7 @@ def check_derivatives(
         point = [doubles[i] for i in chosen]
         rules = fn._each_rule() if isinstance(fn, NumpyOp) else {}
         whole: Flat = functools.partial(flat, fn)
-        candidates = {
+        candidates: dict[str, tuple[Flat, bool]] = {
             f"{kind} rule": (functools.partial(flat, op), kind != "jvp")
             for kind, op in rules.items()
         }
@@ -131,7 +131,7 @@ def _check_argument(
         leaf = x.clone().requires_grad_()
         y = at(function, leaf)
         rows = [gradients(y, [leaf], [True], False, torch.tensor(v).to(y)) for v in left]
-        return np.array([space.pack(row) for row in rows]) @ right.T
+        return np.asarray(np.dot([space.pack(row) for row in rows], right.T))
 
     def forward(function: Flat) -> Array:
         columns = []
@@ -141,7 +141,7 @@ def _check_argument(
                     at(function, forward_ad.make_dual(x, direction))
                 )
                 columns.append(_numbers(torch.zeros_like(y) if tangent is None else tangent))
-        return left @ np.array(columns).T
+        return np.asarray(left @ np.array(columns).T)
 
     tables = {}
     for label, (candidate, is_reverse) in candidates.items():
@@ -166,13 +166,20 @@ def _check_argument(
             f"derivatives of size {scale:.1e}. The function is noisy, or not smooth here; tighten "
             "its tolerances or check at another point."
         )
+    # A solver's error spreads over the entries, so a small one is judged beside its neighbours.
+    atol = _neighbourhood(4 * noise + 1e-6 * np.abs(reference)) + 1e-10 * scale
     exhaustive = max(value.size, space.size) <= _LARGEST_EXHAUSTIVE
     for label, table in tables.items():
         claim = f"The {label} of {subject} disagrees with finite differences"
-        _compare(table, reference, rtol, 4 * noise + 1e-10 * scale, claim, exhaustive)
+        _compare(table, reference, rtol, atol, claim, exhaustive)
     for (label, table), (other, expected) in itertools.combinations(tables.items(), 2):
         claim = f"The {label} of {subject} disagrees with the {other}"
-        _compare(table, expected, rtol, 1e-3 * rtol * scale, claim, exhaustive)
+        _compare(table, expected, rtol / 2, atol, claim, exhaustive)
+
+
+def _neighbourhood(table: Array) -> Array:
+    """Return for each entry the lesser of its row's maximum and its column's."""
+    return np.asarray(np.minimum(table.max(axis=0), table.max(axis=1, keepdims=True)))
 
 
 def _numbers(vector: Tensor) -> Array:

@@ -20,7 +20,7 @@ from ._arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
 from ._call import Call
 from ._kernels import Layout
 from ._node import untraced
-from ._op import BlackBoxOp
+from ._op import BlackBoxOp, ops_by_key
 
 _Work = Callable[[list[Tensor]], Sequence[Tensor]]
 _TICKETS_PER_CALL = 2**32
@@ -73,7 +73,7 @@ def _as_tensors(shapes: Any, dtype: torch.dtype) -> Any:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _in_graph(key: str, args: Any, kwargs: Any, declared: Any) -> Any:
-    return untraced(_call, BlackBoxOp.by_key[key], args, kwargs, declared)
+    return untraced(_call, ops_by_key[key], args, kwargs, declared)
 
 
 def _call(op: BlackBoxOp, args: Any, kwargs: Any, declared: Any) -> tuple[Tensor, ...]:
@@ -95,10 +95,11 @@ def _specialize(node: Any) -> Any:
         return {key: _specialize(child) for key, child in node.items()}
     if isinstance(node, (tuple, list)):
         return trees.rebuild(node, {i: _specialize(child) for i, child in enumerate(node)})
-    for symbolic, plain in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
-        if isinstance(node, symbolic):
-            return plain(node)
-    return node
+    if isinstance(node, torch.SymBool):
+        return bool(node)
+    if isinstance(node, torch.SymInt):
+        return int(node)
+    return float(node) if isinstance(node, torch.SymFloat) else node
 
 
 def _check_declaration(name: str, outputs: Sequence[Tensor], declared: Sequence[Like]) -> None:

@@ -1,6 +1,5 @@
 """leap-c's protocol: an object with NumPy `forward` and `backward` methods that share a ctx."""
 
-import contextlib
 import copyreg
 import inspect
 from abc import ABC, abstractmethod
@@ -116,8 +115,10 @@ class _ContextCall(Call):
             if isinstance(ctx, dict):
                 ctx["needs_input_grad"] = needs
             elif ctx is not None:
-                with contextlib.suppress(AttributeError):  # a tuple or an array has nowhere for it
+                try:  # noqa: SIM105 (suppress is slow for this path)
                     object.__setattr__(ctx, "needs_input_grad", needs)
+                except AttributeError:
+                    pass  # a tuple or an array has nowhere for it
             returned = self.fun.backward(ctx, *((nested,) if self.bare else nested))
             return self.read_gradients("backward", returned, wanted)
 
@@ -184,4 +185,8 @@ def _apply(fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (call.ctx, result) if call.bare else (call.ctx, *result)
 
 
-copyreg.pickle(_AutogradFunctionType, lambda cls: (create_autograd_function, (cls._fun,)))
+def _reduce(cls: Any) -> Any:
+    return create_autograd_function, (cls._fun,)
+
+
+copyreg.pickle(_AutogradFunctionType, _reduce)

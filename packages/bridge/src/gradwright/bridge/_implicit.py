@@ -198,7 +198,9 @@ class _ImplicitCall(ArrayCall):
             "equations than the residual states. If this accuracy is enough, raise `tolerance`."
         )
 
-    def _system(self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> "_System":
+    def _system(
+        self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> "_System":
         system: _System = state.once("system", lambda: _System(self, inputs, outputs))
         return system
 
@@ -240,12 +242,12 @@ class _ImplicitCall(ArrayCall):
             p, x = _aliases(inputs), _aliases(outputs)
             residual, unknown = self.residual(x, p), [inexact(t.dtype) for t in x]
             v = _dense_vector(cotangents, x)
-            u = _FixedSolve.apply(solve, True, v)
+            u = _fixed_solve(solve, True, v)
             # u solves Aᵀu = v with A frozen. Each refinement against the live A leaves its value
             # as it is, and makes one more order of its derivatives exact.
             for _ in range(request.order - 1):
                 product = gradients(inner([residual], [u]), x, unknown, create_graph=True)
-                u = u + _FixedSolve.apply(solve, True, v - _dense_vector(product, x))
+                u = u + _fixed_solve(solve, True, v - _dense_vector(product, x))
             wanted = [tangent is not None for tangent in tangents]
             return -inner(gradients(inner([residual], [u]), p, wanted, create_graph=True), tangents)
 
@@ -344,7 +346,10 @@ class _FixedSolve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        return None, None, _FixedSolve.apply(ctx.solve, not ctx.transposed, cotangent)
+        return None, None, _fixed_solve(ctx.solve, not ctx.transposed, cotangent)
+
+
+_fixed_solve: Callable[..., Tensor] = _FixedSolve.apply
 
 
 def _doubles(tensor: Tensor) -> Array:

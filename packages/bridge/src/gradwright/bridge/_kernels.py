@@ -9,6 +9,7 @@ kernels are closed under any nesting of the two modes.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from . import _torch_private as private
@@ -157,6 +158,12 @@ class Derivative(Kernel):
             v, directions = [*request.cotangents], [*request.directions, layout.spread(cotangents)]
         gradients: list[Tensor | None] = []
         if request.order < call.max_order:
+            # needs_input_grad does not know what this pass asks for, and the next order is
+            # costly, or may be missing further down.
+            for_inputs = [
+                needed and private.will_execute(node.next_functions[i][0])
+                for i, needed in enumerate(for_inputs)
+            ]
             gradients += derivative(call, batch, point, Request(v, directions, for_inputs))
         else:
             gradients += [None] * len(for_inputs)  # the guard behind them raises if they matter
@@ -192,6 +199,8 @@ def derivative(call: "Call", batch: Shape, point: Point, request: Request) -> Gr
     if request.order >= call.max_order and differentiating():
         guarded = iter(run(Guard(call.beyond_max_order()), [t for t in inputs if t is not None]))
         inputs = [t if t is None else next(guarded) for t in inputs]
+    elif torch.is_grad_enabled():  # the engine can be asked about a view, but not about a leaf
+        inputs = [t if t is None else t.view_as(t) for t in inputs]
     # Derivatives with respect to the inputs are total: they include the path through the outputs.
     point = Point(inputs, [output.detach() for output in point.outputs], point.ticket)
     layout = Layout(point, request)

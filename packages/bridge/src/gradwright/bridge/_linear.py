@@ -31,7 +31,7 @@ class DenseSolver:
         matrix = matrix / rows / columns
         try:
             inverse = np.linalg.inv(matrix)
-            condition = np.linalg.norm(matrix, 1) * np.linalg.norm(inverse, 1) if size else 1
+            condition = float(np.linalg.norm(matrix, 1) * np.linalg.norm(inverse, 1)) if size else 1
         except np.linalg.LinAlgError:
             condition = np.inf
         if not condition * eps < 0.1:
@@ -92,7 +92,7 @@ class KrylovSolver:
             self.methods = ["cg", "gmres"] if symmetric else ["bicgstab", "gmres"]
 
     def solve(self, right: Array, transposed: bool) -> Array:
-        scale = np.linalg.norm(right)
+        scale = float(np.linalg.norm(right))
         if scale == 0 or not np.isfinite(scale):
             return right * scale  # NaN must reach the gradient, where a GradScaler looks for it
         right, product, best = right / scale, self.products[transposed], np.inf
@@ -110,7 +110,7 @@ class KrylovSolver:
                 options.update(rtol=self.tolerance * 1e-4)
             with np.errstate(all="ignore"):
                 solution, _ = getattr(self.linalg, method)(matrix, right, **options)
-                residual = np.linalg.norm(product(solution) - right)
+                residual = float(np.linalg.norm(product(solution) - right))
                 attainable = min(self.rounding * np.linalg.norm(solution), 1e-3)
             if residual <= 10 * self.tolerance + attainable:
                 return np.asarray(solution * scale)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from . import _torch_private as private
 from ._arrays import Group, Shape, inexact, zeros
@@ -73,14 +74,16 @@ def differentiating() -> bool:
 
 def untraced(function: Callable[..., T], *args: Any) -> T:
     """Call `function` out of sight of torch.compile, which would rewrite the user's NumPy code."""
-    if torch.compiler.is_compiling() or private.frame_callback():
+    if is_dynamo_compiling() or private.frame_callback():
         function = torch.compiler.disable(function)
     return function(*args)
 
 
 def run(kernel: Kernel, operands: Sequence[Any]) -> Sequence[Tensor]:
     """Evaluate a kernel so that every mode of differentiation and batching sees it."""
-    node = TransformedNode if private.transforms_active() or private.forward_mode_active() else Node
+    node: Any = (
+        TransformedNode if private.transforms_active() or private.forward_mode_active() else Node
+    )
     results: Sequence[Tensor] = node.apply(kernel, *operands)
     return results
 
@@ -145,7 +148,9 @@ class TransformedNode(torch.autograd.Function):
         # for the outer levels, and take this level's tangents off the saved tensors.
         with private.enable_forward_mode():
             saved = [
-                t if t is None or not inexact(t.dtype) else forward_ad.unpack_dual(t).primal
+                t
+                if t is None or not inexact(t.dtype)
+                else forward_ad.unpack_dual(t, level=0).primal
                 for t in ctx.saved_tensors
             ]
             results = ctx.kernel.pushforward(saved, tangents)

@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, SupportsIndex, TypeVar, overload
 
-from ._op import BlackBoxOp, require_callable
+from . import _quick
+from . import _trees as trees
+from ._op import BlackBoxOp, Op, require_callable
 from ._rules import RuleCall
 
 Function = Callable[..., Any]
@@ -22,6 +24,7 @@ class NumpyOp(BlackBoxOp):
     _first_order: str | None
     _second_order: str | None
     _step: float | None
+    _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
 
     def defvjp(self, rule: Rule) -> Rule:
         """Set the rule `vjp(cotangent, output, *args, **kwargs)`, and return it."""
@@ -49,6 +52,20 @@ class NumpyOp(BlackBoxOp):
 
     def _new_call(self) -> RuleCall:
         return RuleCall(self)
+
+    def _call_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        vjp = self._rules.get("vjp")
+        if (
+            kwargs
+            or self._residuals
+            or vjp is None
+            or isinstance(vjp, Op)
+            or not _quick.covers(args)
+        ):
+            return super()._call_eagerly(args, kwargs)
+        call = RuleCall(self)
+        outputs = _quick.apply(call, *args)
+        return outputs if call.output_paths is None else trees.fill(call.result, outputs)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # Used as a decorator, the op has taken the name that pickle would find the function by.
@@ -141,6 +158,14 @@ def numpy_op(  # type: ignore[misc]
         functools.update_wrapper(op, function, ("__module__", "__qualname__", "__doc__"), ())
         op._copy, op._residuals, op._vectorized = copy, residuals, vectorized
         op._first_order, op._second_order, op._step = first_order, second_order, step
+        if second_order is not None:
+            op._order_limit = (
+                2,
+                (
+                    "has no third derivative: finite differences serve the second only. Drop "
+                    "`second_order` and give it a rule that is itself an op."
+                ),
+            )
         op._rules = {}
         for kind, rule in (("vjp", vjp), ("jvp", jvp), ("jacobian", jacobian)):
             if rule is not None:

@@ -12,6 +12,9 @@ from . import _trees as trees
 from ._call import Call
 from ._node import untraced
 
+# A compiled graph can hold only plain values, so it refers to an op by key.
+ops_by_key: "weakref.WeakValueDictionary[str, BlackBoxOp]" = weakref.WeakValueDictionary()
+
 
 class Op:
     """A differentiable function of tensors. As a rule it is given tensors, not arrays."""
@@ -27,9 +30,6 @@ class Op:
 
 class BlackBoxOp(Op):
     """An op that is one node of the graph."""
-
-    # A compiled graph can hold only plain values, so it refers to an op by key.
-    by_key: "weakref.WeakValueDictionary[str, BlackBoxOp]" = weakref.WeakValueDictionary()
 
     def __init__(self, function: Callable[..., Any], output_shapes: Any, workers: int) -> None:
         if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
@@ -47,7 +47,7 @@ class BlackBoxOp(Op):
 
     def _register(self) -> None:
         self._key = uuid.uuid4().hex
-        BlackBoxOp.by_key[self._key] = self
+        ops_by_key[self._key] = self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

@@ -45,16 +45,13 @@ class RuleCall(ArrayCall):
 
     @property
     def max_order(self) -> float:  # type: ignore[override]
-        if self.op._second_order is not None:
-            return 2
+        if self.op._order_limit is not None:
+            return self.op._order_limit[0]
         return math.inf if any(isinstance(rule, Op) for rule in self.rules.values()) else 1
 
     def beyond_max_order(self) -> str:
-        if self.op._second_order is not None:
-            return (
-                f"`{self.name}` has no third derivative: finite differences serve the second only. "
-                "Drop `second_order` and give it a rule that is itself an op."
-            )
+        if self.op._order_limit is not None:
+            return f"`{self.name}` {self.op._order_limit[1]}"
         return (
             f"`{self.name}` has no second derivative: its rule runs in NumPy, where autograd "
             "cannot follow. Give it a rule that is itself an op, or "
@@ -235,7 +232,9 @@ class RuleCall(ArrayCall):
         if self.op._second_order is not None:
             return by_differences(self, point, request, self.op._step)
         # A rule that takes the open slot as an argument would have to be differentiated once more.
-        preferred = ("jvp", "jacobian") if request.cotangents is None else ("vjp", "jacobian", "jvp")
+        preferred = (
+            ("jvp", "jacobian") if request.cotangents is None else ("vjp", "jacobian", "jvp")
+        )
         kind = next((kind for kind in preferred if isinstance(self.rules.get(kind), Op)), None)
         if kind is not None:
             form = functools.partial(self._form, kind, self.state_of(point.ticket))

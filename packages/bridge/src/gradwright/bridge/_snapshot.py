@@ -19,10 +19,8 @@ class Snapshot:
 
     def __init__(self, original: Any, seen: dict[int, "Snapshot"], depth: int = 0) -> None:
         self.original = original
-        self.array = original.copy(order="K") if isinstance(original, np.ndarray) else None
-        self.entries: dict[Any, Any] = {}
-        self.attributes: dict[Any, Any] = {}
         seen[id(original)] = self
+        self.array = original.copy(order="K") if isinstance(original, np.ndarray) else None
         if self.array is None:
             self.entries, self.attributes = _entries(original), _attributes(original)
             for fields in (self.entries, self.attributes):
@@ -34,7 +32,7 @@ class Snapshot:
         """Tell whether the original still has these contents."""
         now = self.original
         if self.array is not None:
-            return bool(now.shape == self.array.shape and now.tobytes() == self.array.tobytes())
+            return now.shape == self.array.shape and _same_bits(now, self.array)
         if id(self) in seen:
             return True
         seen.add(id(self))
@@ -72,6 +70,12 @@ class Snapshot:
         for name, value in restored(self.attributes).items():
             object.__setattr__(twin, name, value)
         return twin
+
+
+def _same_bits(a: Any, b: Any) -> bool:
+    if a.size > 4096 and a.dtype.kind in "fiu" and a.itemsize <= 8:  # saves two large copies
+        return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}")))
+    return bool(a.tobytes() == b.tobytes())
 
 
 def _is_data(value: Any) -> bool:

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 
 transforms_active = torch._C._are_functorch_transforms_active
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
+will_execute = torch._C._will_engine_execute_node
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 is_fake = fake_tensor.is_fake
 # Not None while torch.compile intercepts Python frames, as it still does after a graph break.
 frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -17,8 +19,9 @@ frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 def is_tracked_by_transform(tensor: Tensor) -> bool:
     """Tell whether a tensor belongs to a `func.grad` or `func.jvp` that is still running."""
-    functorch = torch._C._functorch
-    return functorch.is_gradtrackingtensor(tensor) and not functorch.is_dead_tensor_wrapper(tensor)
+    functorch: Any = torch._C._functorch
+    tracked = functorch.is_gradtrackingtensor(tensor)
+    return bool(tracked and not functorch.is_dead_tensor_wrapper(tensor))
 
 
 def forward_mode_active() -> bool:
@@ -27,6 +30,11 @@ def forward_mode_active() -> bool:
 
 def enable_forward_mode() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Any:
+    """Return `function.apply` without its Python layer, which only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def graph_break(reason: str) -> None:
