@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from ._rule import BackwardModule, Rule, RuleState, bind
+from ._state import memo_of
 
 
 class Attachment:
@@ -42,6 +43,7 @@ class Attachment:
         while isinstance(above, Attachment) and above is not self:
             if above._previous is self:
                 above._previous = self._previous
+                memo_of(above.rule).shortcut = None
                 break
             above = above._previous
         self.rule._unbind()
@@ -70,6 +72,11 @@ class Attachment:
         if self._is_method:
             return type(module).forward(module, *args, **kwargs)
         return type(module).forward(*args, **kwargs)
+
+    def _bound_beneath(self) -> Callable[..., Any]:
+        function = type(self._module).forward
+        own = MethodType(function, self._module) if self._is_method else function
+        return own if self._previous is None else self._previous
 
     def _rebound(self, view: nn.Module, unruled: bool) -> Callable[..., Any]:
         """A `forward` for a view of the module."""

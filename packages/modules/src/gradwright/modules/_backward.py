@@ -30,6 +30,8 @@ class BackwardPass:
     running pass will use.
     """
 
+    cotangents: Gradients = ()
+
     def __init__(
         self, call: Call, tensors: list[Any], wanted: Sequence[bool], node: Any = None
     ) -> None:
@@ -37,7 +39,6 @@ class BackwardPass:
         self.tensors = tensors
         self.wanted = wanted
         self.node = node
-        self.cotangents: Gradients = ()
         self.collected: dict[int, Tensor] = {}
         self.true_gradients: dict[int, Tensor | None] = {}
         self.views: dict[Any, Any] = {}
@@ -69,7 +70,10 @@ class BackwardPass:
             return result
         finally:
             running.backward = outer
-            self.views, self.initial = {}, []  # they refer back to this pass
+            # Break the cycles, so that the call's tensors are freed without the collector.
+            for view in self.views.values():
+                view.__dict__.pop("forward", None)
+            self.views, self.initial = {}, []
 
     def _under_autocast(self, method: Callable[[Any, Any], Any], argument: Any) -> Any:
         rule = self.view(self.call.rule)

@@ -67,11 +67,11 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
 
 def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any:
     was = version(x)
-    y = rule._call_impl_forward(x)
+    y = shortcut.forward(x)
     call = shortcut.call_for(x)
     if version(x) != was:
         raise late_mutation(rule, call.layer)
-    if differentiable(y) and shortcut.holds():
+    if type(y) is Tensor and y.is_floating_point() and shortcut.holds():
         if rule._link is not None and not only_from(y, x):
             stray = reached([y], {0: x})[1]
             if stray is not None:

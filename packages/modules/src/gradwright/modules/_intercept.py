@@ -7,10 +7,13 @@ import functools
 import inspect
 from typing import Any
 
+from torch import nn
+
 
 def intercept_forward(kind: Any) -> None:
     """Wrap `kind.forward`, and leave the unwrapped one in `kind._plain_forward`."""
-    if "_plain_forward" in vars(kind):
+    # AnalogVNN's `Layer`, known by its `_forward_wrapper`, does this itself.
+    if "_plain_forward" in vars(kind) or hasattr(kind, "_forward_wrapper"):
         return
     own = vars(kind).get("forward")
 
@@ -31,8 +34,6 @@ def intercept_forward(kind: Any) -> None:
             return plain(*args, **kwargs)
         return plain(self, *args, **kwargs)
 
-    if hasattr(kind, "_forward_wrapper"):  # AnalogVNN's `Layer` does this itself
-        return
     if isinstance(definition, classmethod):
         definition = staticmethod(plain := definition.__get__(None, kind))
         is_static = True
@@ -45,9 +46,9 @@ def intercept_forward(kind: Any) -> None:
 def _present_as(forward: Any, kind: Any) -> None:
     """Give the wrapper the name, the docstring and the signature of what it wraps."""
     definitions = [vars(base)["forward"] for base in kind.__mro__ if "forward" in vars(base)]
+    stubs = ("BackwardModule.forward", nn.Module.forward.__qualname__)
     shown = next(
-        (d for d in definitions if getattr(d, "__qualname__", "") != "BackwardModule.forward"),
-        definitions[0],
+        (d for d in definitions if getattr(d, "__qualname__", "") not in stubs), definitions[0]
     )
     is_static = isinstance(shown, staticmethod)
     functools.update_wrapper(forward, getattr(shown, "__func__", shown))

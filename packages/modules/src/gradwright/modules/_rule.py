@@ -239,6 +239,16 @@ class BackwardModule(ABC):
             return self._plain_forward(*args, **kwargs)
         return self.forward(*args, **kwargs)
 
+    def _bare_forward(self) -> Callable[..., Any]:
+        """What `_call_impl_forward` comes down to, where that is known."""
+        function: Callable[..., Any] = self._call_impl_forward
+        if type(self)._call_impl_forward is BackwardModule._call_impl_forward:
+            if self._is_mixin:
+                function = self._plain_forward
+            elif self._link is not None and not self.has_forward():
+                function = self._link._bound_beneath()
+        return function
+
     def _call_impl_backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
         return self.backward(*grad_outputs, **kwargs)
 

@@ -1,11 +1,11 @@
 """A quick path for the commonest call: one tensor in, one out, and a layer that holds none.
 
 The general path vets such a call and leaves a `Shortcut`. That stays valid for as long as every
-attribute of the layer and of the rule is the very same object.
+attribute of the layer and of the rule is unchanged.
 """
 
 import copy
-from operator import is_
+from operator import getitem, is_
 from typing import Any
 
 import torch
@@ -27,13 +27,26 @@ class Shortcut:
         self.attributes = [(owner, vars(owner), vars(owner).copy()) for owner in owners]
         self.apply = direct_apply(_nodes.named(_Direct, type(call.layer).__name__))
         self.keeps_input, self.keeps_output = "inputs" in call.saves, "outputs" in call.saves
-        self.stores = [vars(call.layer)[store] for store in (PARAMETERS, BUFFERS, CHILDREN)]
+        stores = [vars(call.layer)[store] for store in (PARAMETERS, BUFFERS, CHILDREN)]
+        self.now = [*stores, *map(vars, owners)]
+        self.then = [{}, {}, {}, *(then for _, _, then in self.attributes)]
+        numbers = [
+            (now, name, value)
+            for _, now, then in self.attributes
+            for name, value in then.items()
+            if isinstance(value, (int, float)) and name != "training"
+        ]
+        self.homes, self.names, self.numbers = zip(*numbers, strict=True) if numbers else [()] * 3
+        self.forward = call.rule._bare_forward()
 
     def holds(self) -> bool:
-        for _, now, then in self.attributes:
-            if len(now) != len(then) or not all(map(is_, now.values(), then.values())):
+        try:
+            if self.now != self.then:  # quick, as lists and dicts compare by identity first
                 return False
-        return not any(self.stores)
+        except Exception:  # a new value that cannot be compared, such as a tensor
+            return False
+        # A tensor that has replaced a number may compare equal to it.
+        return all(map(is_, map(getitem, self.homes, self.names), self.numbers))
 
     def call_for(self, x: Tensor) -> Call:
         call = self.call

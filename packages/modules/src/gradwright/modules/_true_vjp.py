@@ -98,6 +98,8 @@ class Replay:
 
     def __call__(self, tensors: Gradients, slots: list[int], cotangents: Gradients) -> Gradients:
         given = {self.outputs[i]: g for i, g in enumerate(cotangents) if g is not None}
+        if not given:
+            return [None] * len(slots)
 
         def run(*varied: Tensor) -> list[Tensor]:
             table = list(tensors)

@@ -1,0 +1,62 @@
+"""Layers and rules that several test files use."""
+
+import torch
+from torch import nn
+
+from gradwright.modules import BackwardModule, Layer, attach
+
+
+class TrueLinear(BackwardModule):
+    """The true gradients of a linear layer, written out."""
+
+    def backward(self, grad):
+        grad = grad.to(self.weight.dtype)
+        self.set_grad_of(self.weight, grad.mT @ self.inputs)
+        return grad @ self.weight
+
+
+class ModuleFirst(nn.Linear, TrueLinear):
+    pass
+
+
+class RuleFirst(TrueLinear, nn.Linear):
+    pass
+
+
+class LinearLayer(Layer, nn.Linear):
+    pass
+
+
+def ruled(module, rule):
+    attach(module, rule)
+    return module
+
+
+BUILDS = {
+    "attach": lambda: ruled(nn.Linear(1, 1, bias=False), TrueLinear),
+    "module first": lambda: ModuleFirst(1, 1, bias=False),
+    "rule first": lambda: RuleFirst(1, 1, bias=False),
+    "layer": lambda: LinearLayer(1, 1, bias=False).set_backward_function(TrueLinear),
+}
+
+
+def doubling(how="attach"):
+    """y = 2x, with the rule `TrueLinear`."""
+    layer = BUILDS[how]()
+    nn.init.constant_(layer.weight, 2.0)
+    return layer
+
+
+class Lambda(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def gradient(layer, x, cotangent=None):
+    x = x.detach().requires_grad_()
+    y = layer(x.clone())
+    return torch.autograd.grad(y, x, torch.ones_like(y) if cotangent is None else cotangent)[0]
