@@ -4,7 +4,6 @@ It covers positional CPU tensors of one precision and a NumPy `vjp`, under plain
 first thing that is not as expected it hands over to the general code, so it changes no behaviour.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,16 @@ import torch
 from torch import Tensor
 
 from . import _torch_private as private
-from ._arrays import CPU, to_array, to_tensor
+from ._arrays import CPU, Array, to_array, to_tensor
 from ._call import State
 from ._kernels import Primal
 from ._node import differentiating, untraced
 from ._rules import RuleCall
 from ._trees import Slot
 
-_view = functools.partial(to_array, copy=False)
+
+def _view(tensor: Tensor) -> Array:
+    return to_array(tensor, False)
 
 
 def covers(args: tuple[Any, ...]) -> bool:

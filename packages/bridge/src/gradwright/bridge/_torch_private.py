@@ -34,7 +34,7 @@ def enable_forward_mode() -> AbstractContextManager[Any]:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Any:
     """Return `function.apply` without its Python layer, which only serves `torch.func`."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def graph_break(reason: str) -> None:
