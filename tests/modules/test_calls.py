@@ -343,3 +343,14 @@ def test_asking_for_what_is_out_of_reach_raises():
     with pytest.raises(RuntimeError, match="neither an argument"):
         gradient(ruled(Lambda(lambda x: x * outside), Passes), torch.ones(1))
     assert outside.grad is None
+
+
+def test_a_shallow_copy_of_a_mixin_uses_its_own_settings():
+    class Leaky(nn.LeakyReLU, BackwardIdentity):
+        pass
+
+    layer, x = Leaky(2.0), torch.tensor([-1.0], requires_grad=True)
+    layer(x)
+    twin = copy.copy(layer)
+    twin.negative_slope = 3.0
+    assert [module(x).item() for module in (layer, twin, twin, layer)] == [-2, -3, -3, -2]

@@ -131,7 +131,12 @@ def test_the_rule_holds(name, how, device):
     "capture",
     [
         lambda model, x: torch.export.export(model, (x,)),
-        torch.jit.trace,
+        pytest.param(
+            getattr(torch.jit, "trace", None),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="torch has dropped it"
+            ),
+        ),
         lambda model, x: torch.fx.symbolic_trace(model),
         lambda model, x: torch.compile(loss_gradient(model), backend="eager", fullgraph=True)(x),
     ],
@@ -211,7 +216,7 @@ def test_private_torch_names_still_mean_the_same():
     assert {private.PARAMETERS, private.BUFFERS, private.CHILDREN} <= private.MODULE_INTERNALS
     assert private.share_memory(x, x.detach())
     assert private.version(torch.ones(1).add_(1)) == 1
-    assert not (private.in_func_transform() or private.in_forward_mode())  # noqa: PT018
+    assert not any([private.in_func_transform(), private.in_forward_mode(), private.is_exporting()])
     with forward_ad.dual_level(), torch.autocast("cpu"):
         assert private.in_forward_mode()
         assert private.in_any_autocast()

@@ -100,7 +100,7 @@ def attach(module: nn.Module, rule: Rule) -> Attachment:
     """
     if not isinstance(module, nn.Module):
         raise TypeError(f"`module` must be an nn.Module, got {type(module).__name__}")
-    if isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
         raise TypeError("`module` must be a Python module, got a ScriptModule; wrap it in one")
     if type(module).forward is nn.Module.forward and "forward" not in vars(module):
         raise TypeError(

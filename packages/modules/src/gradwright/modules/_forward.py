@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from . import _nests, _nodes
 from ._call import Call, describe
@@ -22,6 +22,7 @@ from ._torch_private import (
     in_forward_mode,
     in_func_transform,
     inline_or_eager,
+    is_exporting,
     is_func_wrapper,
     jit_tracing_state,
     share_memory,
@@ -43,9 +44,11 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
     exporting = is_exporting() or (not traced and jit_tracing_state())
     if not (traced or transformed or exporting or kwargs) and len(args) == 1:
         x = args[0]
-        shortcut = getattr(rule.__dict__.get("_memo"), "shortcut", None)
+        shortcut: Any = getattr(rule.__dict__.get("_memo"), "shortcut", None)
         plain = type(x) is Tensor and x.requires_grad and not is_func_wrapper(x)
-        if plain and shortcut is not None and not in_any_autocast() and shortcut.holds():
+        # A shallow copy of a rule shares its memo, but not its shortcut.
+        mine = shortcut is not None and shortcut.call.rule is rule
+        if plain and mine and not in_any_autocast() and shortcut.holds():
             return _take_shortcut(rule, shortcut, x)
     layer = rule.get_layer()
     if exporting:
@@ -76,7 +79,8 @@ def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any
             stray = reached([y], {0: x})[1]
             if stray is not None:
                 raise stray_source(rule, call.layer, stray)
-        return shortcut.apply((shortcut, call, unshared(y, (x,))), x)
+        y = y.detach()
+        return shortcut.apply((shortcut, call, y.clone() if share_memory(y, x) else y), x)
     # Forward did something new: finish as the general path would have.
     memo_of(rule).shortcut = None
     before = [
@@ -476,7 +480,7 @@ class _TracedForward(_Forward):
         table = list(self.tensors)
         for slot in call.outputs:
             table[slot] = table[slot].detach()
-        ruled: Sequence[Tensor] = _nodes.Traced.apply(
+        ruled: Sequence[Tensor] = _nodes.Traced.apply(  # type: ignore[no-untyped-call]
             (call, table), *[table[s] for s in call.edges]
         )
         return ruled

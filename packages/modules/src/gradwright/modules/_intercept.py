@@ -20,7 +20,7 @@ def intercept_forward(kind: Any) -> None:
     def inherited(self: Any, *args: Any, **kwargs: Any) -> Any:
         return super(kind, self).forward(*args, **kwargs)
 
-    definition = inherited if own is None else own
+    definition: Any = inherited if own is None else own
     is_static = isinstance(definition, staticmethod)
     plain = definition.__func__ if is_static else definition
 

@@ -44,7 +44,7 @@ class Layer(nn.Module):
         """Set the rule, in place of any earlier one, and return the layer.
 
         Args:
-            backward_class: A `BackwardModule` subclass or instance, or a function of the cotangents.
+            backward_class: A `BackwardModule` subclass or instance, or a function of cotangents.
         """
         earlier = self._backward_module
         if backward_class is earlier and earlier is not None:

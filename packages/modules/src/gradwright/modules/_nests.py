@@ -71,7 +71,7 @@ def extract(value: Any, tensors: list[Tensor]) -> Any:
     return _replace(value, Tensor, take)
 
 
-def fill(template: Any, tensors: Sequence[Any]) -> Any:
+def fill(template: Any, tensors: Sequence[Any] | dict[int, Any]) -> Any:
     """Undo `extract`, with the entries of `tensors`."""
     if type(template) is Slot:
         return tensors[template.index]

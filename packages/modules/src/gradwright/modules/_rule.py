@@ -162,8 +162,9 @@ class BackwardModule(ABC):
 
     @staticmethod
     def set_grad_of(tensor: Tensor | None, grad: Tensor | None) -> Tensor | None:
-        """Add `grad` to the gradient of `tensor`, firing its hooks. Ignores None and frozen tensors.
+        """Add `grad` to the gradient of `tensor`, firing its hooks.
 
+        None and frozen tensors are ignored.
         In `backward`, the rule's node returns the gradient, so it goes wherever autograd would
         send it. Anywhere else it is added to `tensor.grad`.
 
@@ -248,6 +249,16 @@ class BackwardModule(ABC):
             elif self._link is not None and not self.has_forward():
                 function = self._link._bound_beneath()
         return function
+
+    def _stateless_backward(self) -> Callable[..., Any] | None:
+        """What `_call_impl_backward` comes down to, if that never looks at `self`."""
+        kind = type(self)
+        if kind._call_impl_backward is not BackwardModule._call_impl_backward:
+            return None
+        if kind is BackwardFunction:
+            function: Callable[..., Any] = self._backward_function
+            return function
+        return self.backward if _saves.ignores_self(kind.backward) else None
 
     def _call_impl_backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
         return self.backward(*grad_outputs, **kwargs)
@@ -363,7 +374,7 @@ class BackwardModule(ABC):
     def _replayable(self) -> "BackwardModule":
         """Something that can still run forward once the rule has been removed."""
         layer = self.get_layer()
-        return self if layer is self or layer is None else self._bound_to(layer)
+        return self if self._is_mixin or layer is None else self._bound_to(layer)
 
 
 _MODULE_METHODS = (

@@ -1,7 +1,8 @@
 """Decide what a call keeps for a rule's backward."""
 
+import dis
 from collections.abc import Iterable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -35,6 +36,17 @@ def mentioned(callables: Iterable[Any]) -> tuple[str, ...]:
             if isinstance(helper, FunctionType):
                 pending.append(helper)
     return tuple(kind for kind in KINDS if kind in names or f"_{kind}" in names)
+
+
+@cache
+def ignores_self(method: Any) -> bool:
+    """Whether `method` is a plain function that never touches its first argument."""
+    if not isinstance(method, FunctionType) or not method.__code__.co_argcount:
+        return False
+    code = method.__code__
+    operands = [step.argval for step in dis.get_instructions(code)]
+    names = [n for operand in operands for n in (operand if type(operand) is tuple else [operand])]
+    return not code.co_freevars and code.co_varnames[0] not in (*names, *code.co_cellvars)
 
 
 def _functions(item: Any) -> Iterator[FunctionType]:

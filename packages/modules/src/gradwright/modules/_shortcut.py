@@ -29,7 +29,7 @@ class Shortcut:
         self.keeps_input, self.keeps_output = "inputs" in call.saves, "outputs" in call.saves
         stores = [vars(call.layer)[store] for store in (PARAMETERS, BUFFERS, CHILDREN)]
         self.now = [*stores, *map(vars, owners)]
-        self.then = [{}, {}, {}, *(then for _, _, then in self.attributes)]
+        self.then: list[dict[str, Any]] = [{}, {}, {}, *(then for _, _, then in self.attributes)]
         numbers = [
             (now, name, value)
             for _, now, then in self.attributes
@@ -38,6 +38,7 @@ class Shortcut:
         ]
         self.homes, self.names, self.numbers = zip(*numbers, strict=True) if numbers else [()] * 3
         self.forward = call.rule._bare_forward()
+        self.stateless_backward = call.rule._stateless_backward()
 
     def holds(self) -> bool:
         try:
@@ -76,15 +77,16 @@ class _Direct(Function):
             return None, None
         call, shortcut = ctx.call, ctx.shortcut
         run = BackwardPass(call, ctx.saved_tensors or [None, None], (True,))
-        if torch.is_grad_enabled() or not shortcut.holds():
+        stateless = shortcut.stateless_backward
+        if stateless is None and (torch.is_grad_enabled() or not shortcut.holds()):
             return None, *run.run((cotangent,))
-        # Nothing has changed since forward, so the rule itself will do in place of a view.
+        # Backward ignores `self`, or nothing has changed since forward: no view is needed.
         outer, running.backward = running.backward, run
         try:
-            gradient = call.rule._call_impl_backward(cotangent)
+            gradient = (stateless or call.rule._call_impl_backward)(cotangent)
         finally:
             running.backward = outer
-        if not shortcut.holds():
+        if stateless is None and not shortcut.holds():
             for _, now, then in shortcut.attributes:
                 written = (name for name in now if now[name] is not then.get(name))
                 memo_of(call.rule).written_by_backward.update(written)

@@ -30,6 +30,14 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _exporting_flag() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
+# Dynamo in torch 2.11 takes the public function to be always true.
+is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13" else _exporting_flag
+
+
 def version(tensor: Tensor) -> int:
     """The count of in-place changes; inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
@@ -57,7 +65,7 @@ def traceable_grad(
 
 def direct_apply(function: Any) -> Callable[..., Any]:
     """`function.apply` without its Python prelude, which serves only `torch.func`."""
-    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
     return apply
 
 

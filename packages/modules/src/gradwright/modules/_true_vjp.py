@@ -136,7 +136,7 @@ class Replay:
 def _assign(values: list[tuple[Place, Any]]) -> None:
     for (owner, store, name), value in values:
         if store == "attribute":
-            vars(owner)[name] = value
+            owner.__dict__[name] = value
 
 
 def _random_state(device: torch.device) -> list[Tensor]:

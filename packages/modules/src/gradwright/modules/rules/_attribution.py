@@ -14,8 +14,9 @@ class GuidedBackprop(BackwardModule):
 
     saves = ("outputs",)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
-        return grad.relu() * (self.outputs > 0)
+    def backward(self, grad: Tensor) -> Tensor:
+        y: Tensor = self.outputs
+        return grad.relu() * (y > 0)
 
 
 class EpsilonLRP(BackwardModule):
@@ -36,6 +37,6 @@ class EpsilonLRP(BackwardModule):
         super().__init__()
         self.epsilon = positive("epsilon", epsilon)
 
-    def backward(self, grad: Tensor) -> Any:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Any:
         size = self.outputs.abs().to(torch.promote_types(grad.dtype, torch.float32))
         return self.vjp(grad * (size / (size + self.epsilon)).to(grad.dtype))

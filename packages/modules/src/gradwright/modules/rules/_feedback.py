@@ -55,12 +55,12 @@ class FeedbackAlignment(BackwardModule):
         self.register_buffer("feedback", feedback.to(weight.device, weight.dtype))
         return self
 
-    def backward(self, grad: Tensor) -> Tensor | None:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor | None:
         if not self.needs_input_grad[0]:
             return None
         feedback = self.feedback.to(grad.dtype)
         if isinstance(self.layer, nn.Linear):
-            return grad @ feedback  # type: ignore[no-any-return]
+            return grad @ feedback
         return self._transposed_convolution(grad, feedback)
 
     def _transposed_convolution(self, grad: Tensor, feedback: Tensor) -> Tensor:

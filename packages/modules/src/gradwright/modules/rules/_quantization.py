@@ -31,7 +31,7 @@ class ClippedStraightThrough(BackwardModule):
         if self.low > self.high:
             raise ValueError(f"`low` must be at most `high`, got {low} and {high}")
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         x: Tensor = self._positional()[0]
         return grad * ((x >= self.low) & (x <= self.high))
 
@@ -64,10 +64,10 @@ class LearnedStepSize(BackwardModule):
             )
         return super().set_layer(layer)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         step = self.step
         v: Tensor = self.inputs / step
-        inside = (v > self.low) & (v < self.high)
+        inside: Tensor = (v > self.low) & (v < self.high)
         if self.needs_grad(step):
             slope = torch.where(inside, v.round() - v, v.clamp(self.low, self.high))
             scale = self.grad_scale
@@ -101,7 +101,7 @@ class RotationTrick(BackwardModule):
             raise TypeError(f"`dim` must be an integer, got {type(dim).__name__}")
         self.dim = dim
 
-    def backward(self, grad: Tensor, *others: Tensor | None) -> Any:  # type: ignore[override]
+    def backward(self, grad: Tensor, *others: Tensor | None) -> Any:
         code = self.outputs
         if not isinstance(code, Tensor):
             code = next(iter(code.values() if isinstance(code, dict) else code))
@@ -196,7 +196,7 @@ class FakeQuantize(Layer):
 
     @torch.no_grad()
     def calibrate(self, x: Tensor) -> "FakeQuantize":
-        """Set `step` to LSQ's initial value for data like `x`, `2 · mean|x| / √high`; return self."""
+        """Set `step` to LSQ's initial value, `2 · mean|x| / √high`, and return the layer."""
         total = x.abs().to(self.step.dtype).sum_to_size(self.step.shape)
         step = 2 * total * self.step.numel() / (max(x.numel(), 1) * math.sqrt(max(self.high, 1)))
         self.step.copy_(torch.where(step > 0, step, self.step))

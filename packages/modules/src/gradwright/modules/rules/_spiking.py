@@ -23,7 +23,7 @@ class FastSigmoid(BackwardModule):
         super().__init__()
         self.slope = positive("slope", slope)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         x: Tensor = self.inputs
         return grad * (1 + self.slope * x.abs()).reciprocal().square()
 
@@ -43,7 +43,7 @@ class ATan(BackwardModule):
         super().__init__()
         self.alpha = positive("alpha", alpha)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         x: Tensor = self.inputs
         return grad * (self.alpha / 2) / (1 + (math.pi / 2 * self.alpha * x).square())
 
@@ -63,7 +63,7 @@ class Sigmoid(BackwardModule):
         super().__init__()
         self.slope = positive("slope", slope)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         scaled = self.slope * self.inputs
         return grad * (self.slope * torch.sigmoid(scaled) * torch.sigmoid(-scaled))
 
@@ -83,7 +83,7 @@ class Triangle(BackwardModule):
         self.width = positive("width", width)
         self.height = positive("height", height)
 
-    def backward(self, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(self, grad: Tensor) -> Tensor:
         x: Tensor = self.inputs
         return grad * (self.height * (1 - x.abs() / self.width).relu())
 
