@@ -4,12 +4,11 @@ import importlib.util
 import os
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Protocol, cast
 
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from . import _compiler, _fallback
 
@@ -41,13 +40,7 @@ class Backend(Protocol):
 
     def drop_variable(self, tensor: Tensor, /) -> Tensor: ...
 
-    def make_plan(
-        self,
-        outputs: Sequence[Tensor],
-        inputs: Sequence[Tensor],
-        has_unpack_hook: Callable[[Node], bool],
-        /,
-    ) -> PlanRunner: ...
+    def make_plan(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], /) -> PlanRunner: ...
 
 
 _active: Backend | None = None

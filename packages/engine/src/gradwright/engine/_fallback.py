@@ -1,10 +1,9 @@
 """The extension's interface, served by `torch.autograd`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from ._graph import edge_of
 
@@ -66,7 +65,5 @@ class Plan:
         return list(gradients)
 
 
-def make_plan(
-    outputs: Sequence[Tensor], inputs: Sequence[Tensor], has_unpack_hook: Callable[[Node], bool]
-) -> Plan:
+def make_plan(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Plan:
     return Plan(outputs, inputs)

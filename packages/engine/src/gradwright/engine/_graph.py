@@ -1,7 +1,8 @@
 """Read the autograd graph from Python, for the fallback and for a plan's reports."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,26 @@ def children(node: Node) -> list[Node]:
     return [child for child, _ in node.next_functions if child is not None]
 
 
+def _keep_freeable(nodes: Collection[Node]) -> None:
+    """Keep a long graph that Python has walked from overflowing the stack when it is freed.
+
+    From torch 2.13 a node keeps its Python object for life, and such nodes are freed recursively.
+    A node's metadata goes after its edges, so a descendant held there ends the recursion.
+    """
+    if len(nodes) < 2000:
+        return
+    longest: dict[Node | None, tuple[int, Node]] = {}  # The path to each node since a held one.
+    for node in sorted(nodes, key=sequence_number, reverse=True):
+        length, start = longest.get(node, (0, node))
+        if length == 250:
+            metadata: Any = start.metadata
+            metadata.setdefault("gradwright.held", set()).add(node)
+            length, start = 0, node
+        for child, _ in node.next_functions:
+            if child not in longest or longest[child][0] <= length:
+                longest[child] = (length + 1, start)
+
+
 def nodes_between(roots: Sequence[GradientEdge], inputs: Sequence[GradientEdge]) -> list[Node]:
     """The nodes on any path from a root to an input, ends included, newest first."""
     parents: dict[Node, list[Node]] = defaultdict(list)
@@ -49,6 +70,7 @@ def nodes_between(roots: Sequence[GradientEdge], inputs: Sequence[GradientEdge])
             if child not in reached:
                 reached.add(child)
                 unvisited.append(child)
+    _keep_freeable(reached)
 
     # A dict keeps the order of the inputs, whose leaves all have the same sequence number.
     kept = dict.fromkeys(edge.node for edge in inputs if edge.node in reached)

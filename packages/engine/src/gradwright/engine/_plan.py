@@ -12,7 +12,7 @@ from ._backend import active
 from ._dot import Names, draw
 from ._graph import edge_of, nodes_between
 from ._profile import Profile, measure
-from ._torch_private import forward_results, has_unpack_hook
+from ._torch_private import forward_results
 
 Cotangents = Tensor | Iterable[Tensor | None] | None
 
@@ -46,7 +46,7 @@ class Plan:
             if output.is_nested:
                 raise TypeError(f"`outputs[{i}]` must not be nested; pass its values() instead")
         inputs = checked_inputs(inputs)
-        self._runner = active().make_plan(outputs, inputs, has_unpack_hook)
+        self._runner = active().make_plan(outputs, inputs)
         self._roots = [edge_of(output) for output in outputs]
         self._inputs = [edge_of(tensor) for tensor in inputs]
         # Only the description of the outputs is kept, not their memory.

@@ -38,10 +38,6 @@ def _saved_slots(node: Node) -> Iterator[Any]:
         yield from slots if isinstance(slots, tuple) else [slots]
 
 
-def has_unpack_hook(node: Node) -> bool:
-    return any(slot is not None and slot.unpack_hook is not None for slot in _saved_slots(node))
-
-
 def saved_tensors(node: Node) -> list[Tensor]:
     """The tensors that `node` holds, as packed: reading them recomputes and copies nothing."""
     packed = [slot.data for slot in _saved_slots(node) if slot is not None]

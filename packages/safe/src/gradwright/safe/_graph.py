@@ -2,14 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from ._arguments import Differentiable
+from ._torch_private import sequence_number
 
 # A node, and which of its forward op's results is meant.
 Edge = tuple[Node, int]
@@ -37,19 +39,42 @@ def edge_of(value: Differentiable) -> Edge | None:
     return None if node is None else (node, 0)
 
 
+def _keep_freeable(nodes: Collection[Node]) -> None:
+    """Keep a long graph that Python has walked from overflowing the stack when it is freed.
+
+    From torch 2.13 a node keeps its Python object for life, and such nodes are freed recursively.
+    A node's metadata goes after its edges, so a descendant held there ends the recursion.
+    """
+    if len(nodes) < 2000:
+        return
+    longest: dict[Node | None, tuple[int, Node]] = {}  # The path to each node since a held one.
+    for node in sorted(nodes, key=sequence_number, reverse=True):
+        length, start = longest.get(node, (0, node))
+        if length == 250:
+            metadata: Any = start.metadata
+            metadata.setdefault("gradwright.held", set()).add(node)
+            length, start = 0, node
+        for child, _ in node.next_functions:
+            if child not in longest or longest[child][0] <= length:
+                longest[child] = (length + 1, start)
+
+
 def walk(roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """Each node that the roots reach, once, leaving out those that `stop_at` accepts."""
     unvisited = list(dict.fromkeys(roots))
     seen = set(unvisited)
-    while unvisited:
-        node = unvisited.pop()
-        if stop_at is not None and stop_at(node):
-            continue
-        yield node
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                unvisited.append(child)
+    try:
+        while unvisited:
+            node = unvisited.pop()
+            if stop_at is not None and stop_at(node):
+                continue
+            yield node
+            for child, _ in node.next_functions:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    unvisited.append(child)
+    finally:
+        _keep_freeable(seen)
 
 
 def depends_on(output: Tensor, edge: Edge | None) -> bool:
@@ -73,10 +98,11 @@ class Graph:
     def __init__(self, outputs: Sequence[object]) -> None:
         edges = (edge_of(output) for output in outputs if isinstance(output, Differentiable))
         self.roots = [edge for edge in edges if edge is not None]
-        self.nodes = list(walk(node for node, _ in self.roots))
+        in_order = list(walk(node for node, _ in self.roots))
+        self.nodes = set(in_order)
         # Per node and slot, who sends it a gradient: (sender, index among the sender's results).
         self.senders: dict[Node, dict[int, list[Edge]]] = defaultdict(lambda: defaultdict(list))
-        for node in self.nodes:
+        for node in in_order:
             for index, (child, slot) in enumerate(node.next_functions):
                 if child is not None:
                     self.senders[child][slot].append((node, index))

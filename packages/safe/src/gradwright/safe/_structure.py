@@ -33,7 +33,7 @@ def _derivation(tensor: Differentiable, edge: Edge | None, graph: Graph) -> str 
     """How `tensor` was made from one that is in the graph: "slice", "cast of a view" and so on."""
     kinds: list[str] = []
     # Of the pieces of one split, some may be used and others not; that is no mistake.
-    while edge is not None and not any(graph.senders[edge[0]].values()):
+    while edge is not None and edge[0] not in graph.nodes:
         kind = _KIND_OF_OP.get(op_name(edge[0]))
         if kind is None:
             break

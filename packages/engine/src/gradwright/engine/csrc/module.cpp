@@ -26,9 +26,8 @@ at::Tensor drop_variable(const at::Tensor& tensor) {
 
 using Cotangents = std::vector<std::optional<at::Tensor>>;
 
-std::unique_ptr<Plan> make_plan(const variable_list& outputs, const variable_list& inputs,
-                                const py::function& has_unpack_hook) {
-  return std::make_unique<Plan>(outputs, inputs, has_unpack_hook);
+std::unique_ptr<Plan> make_plan(const variable_list& outputs, const variable_list& inputs) {
+  return std::make_unique<Plan>(outputs, inputs);
 }
 
 variable_list vjp(const Plan& plan, const Cotangents& cotangents, bool create_graph) {

@@ -13,6 +13,7 @@
 
 #include <cstring>
 #include <string>
+#include <string_view>
 #include <typeindex>
 
 #include "schedule.h"
@@ -33,6 +34,37 @@ inline bool is_builtin(const Node& node) {
   return entry->second;
 }
 
+// Only the getters of a built-in node's Python type list its saved tensors. They are called on a
+// stand-in, because a node keeps its Python object for life, and from torch 2.13 a long chain of
+// such nodes overflows the stack when it is freed.
+inline bool has_saved_tensor_hooks(const NodePtr& node) {
+  static std::unordered_map<std::type_index, const PyGetSetDef*> getters;  // Guarded by the GIL.
+  const Node& concrete = *node;
+  if (getters.count(typeid(concrete)) == 0) {
+    const auto object =
+        py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
+    if (!object) throw py::error_already_set();
+    getters[typeid(concrete)] = Py_TYPE(object.ptr())->tp_getset;
+  }
+  torch::autograd::THPCppFunction stand_in{};
+  stand_in.cdata = node;
+  for (auto* getter = getters[typeid(concrete)]; getter && getter->name; ++getter) {
+    if (!std::string_view(getter->name).starts_with("_raw_saved_")) continue;
+    const auto saved = py::reinterpret_steal<py::object>(
+        getter->get(reinterpret_cast<PyObject*>(&stand_in), getter->closure));
+    if (!saved) {
+      PyErr_Clear();  // The graph was freed; running it reports that.
+      continue;
+    }
+    const py::tuple slots =
+        py::isinstance<py::tuple>(saved) ? py::tuple(saved) : py::tuple(py::make_tuple(saved));
+    for (const py::handle slot : slots) {
+      if (!slot.is_none() && !slot.attr("unpack_hook").is_none()) return true;
+    }
+  }
+  return false;
+}
+
 inline Obstacle tensor_obstacle(const Node& node) {
   for (uint32_t i = 0; i < node.num_inputs(); ++i) {
     const InputMetadata& metadata = node.input_metadata(i);
@@ -46,16 +78,14 @@ inline Obstacle tensor_obstacle(const Node& node) {
   return std::nullopt;
 }
 
-inline Obstacle code_obstacle(NodePtr node, const py::function& has_unpack_hook) {
+inline Obstacle code_obstacle(NodePtr node) {
   // An in-place op on a view hides its real node inside a CopySlices.
   while (const auto* wrapper = dynamic_cast<const torch::autograd::CopySlices*>(node.get())) {
     node = NodePtr(wrapper->fn);
     if (!node) return "part of the graph has been freed";
   }
   if (!is_builtin(*node)) return node->name() + " is a custom node, which may queue callbacks";
-  const auto object = py::reinterpret_steal<py::object>(torch::autograd::functionToPyObject(node));
-  if (!object) throw py::error_already_set();
-  if (has_unpack_hook(object).cast<bool>()) {
+  if (has_saved_tensor_hooks(node)) {
     return node->name() + " has saved-tensor hooks, as under checkpointing or offloading";
   }
   return std::nullopt;
@@ -95,11 +125,11 @@ inline Obstacle waste_obstacle(const Schedule& schedule) {
 }
 
 // What is fixed once the graph exists. Needs the GIL.
-inline Obstacle graph_obstacle(const Schedule& schedule, const py::function& has_unpack_hook) {
+inline Obstacle graph_obstacle(const Schedule& schedule) {
   for (const Step& step : schedule.steps) {
     if (auto found = tensor_obstacle(*step.node)) return found;
     if (!step.runs()) continue;
-    if (auto found = code_obstacle(step.node, has_unpack_hook)) return found;
+    if (auto found = code_obstacle(step.node)) return found;
   }
   return waste_obstacle(schedule);
 }

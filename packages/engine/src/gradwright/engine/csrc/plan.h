@@ -58,10 +58,9 @@ inline at::Tensor one_hot_for(const Edge& root, int64_t index) {
 
 class Plan {
  public:
-  Plan(const variable_list& outputs, const variable_list& inputs,
-       const py::function& has_unpack_hook)
+  Plan(const variable_list& outputs, const variable_list& inputs)
       : schedule_(output_edges(outputs), input_edges(inputs)),
-        graph_obstacle_(graph_obstacle(schedule_, has_unpack_hook)),
+        graph_obstacle_(graph_obstacle(schedule_)),
         uses_accelerator_(any_off_cpu(outputs) || any_off_cpu(inputs)) {}
 
   Obstacle obstacle() const { return graph_obstacle_ ? graph_obstacle_ : call_obstacle(schedule_); }
