@@ -58,7 +58,7 @@ class FeedbackAlignment(BackwardModule):
     def backward(self, grad: Tensor) -> Tensor | None:
         if not self.needs_input_grad[0]:
             return None
-        feedback = self.feedback.to(grad.dtype)
+        feedback: Tensor = self.feedback.to(grad.dtype)
         if isinstance(self.layer, nn.Linear):
             return grad @ feedback
         return self._transposed_convolution(grad, feedback)
