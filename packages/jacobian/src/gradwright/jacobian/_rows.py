@@ -1,0 +1,130 @@
+"""One input's rows of the Jacobian, dense or factored, behind one interface."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from . import _outer
+from ._outer import Outer
+from ._products import as_real_matrix, at_least_float32, piece_size, row_products
+
+
+class DenseRows:
+    """Rows held as `[m, *input.shape]`, in memory that nothing else writes to."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.rows = rows
+        self.device = rows.device
+
+    def __getitem__(self, rows: slice | Tensor) -> "DenseRows":
+        return DenseRows(self.rows[rows])
+
+    def dense(self) -> Tensor:
+        return self.rows
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        first, *others = self._pieces(dtype)
+        total = row_products(first.to(dtype))
+        for piece in others:
+            total += row_products(piece.to(dtype))
+        return total
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        norms = [torch.linalg.vector_norm(piece.to(dtype), dim=1) for piece in self._pieces(dtype)]
+        return torch.stack(norms).square().sum(0)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        rows, order = self._in_memory_order()
+        dtype = at_least_float32(rows.dtype)
+        matrix = rows.reshape(len(rows), rows.shape[1:].numel())
+        weights = weights.to(self.device, dtype)
+        if matrix.dtype == dtype:
+            flat = weights @ matrix
+        else:
+            flat = torch.cat([weights @ piece.to(dtype) for piece in self._split(matrix)])
+        return flat.view(rows.shape[1:]).permute([order.index(d) for d in range(1, rows.ndim)])
+
+    def _in_memory_order(self) -> tuple[Tensor, list[int]]:
+        """Permute each row so that flattening it needs no copy."""
+        order = sorted(range(1, self.rows.ndim), key=self.rows.stride, reverse=True)
+        return self.rows.permute(0, *order), order
+
+    def _pieces(self, dtype: torch.dtype) -> Sequence[Tensor]:
+        """Return the columns in pieces that are small enough to convert to `dtype`."""
+        matrix = as_real_matrix(self._in_memory_order()[0])
+        return [matrix] if matrix.dtype == dtype else self._split(matrix)
+
+    def _split(self, matrix: Tensor) -> Sequence[Tensor]:
+        return matrix.split(max(1024, piece_size(self.device) // max(1, len(matrix))), dim=1)
+
+
+class UniformRows(DenseRows):
+    """Rows that are an expanded view of one number, and are never copied to compute with."""
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        return self.squared_norms(dtype).expand(len(self.rows), -1)
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        return self.rows[0].abs().to(dtype).square().sum().expand(len(self.rows))
+
+    def combine(self, weights: Tensor) -> Tensor:
+        return self.rows[0] * weights.sum().to(self.device)
+
+
+class FactoredRows:
+    """The sum of some `Outer`s of one layout: an embedding tied to a linear layer needs two."""
+
+    def __init__(self, parts: Sequence[Outer]) -> None:
+        self.parts = parts
+        self.device = parts[0].right.device
+
+    def __getitem__(self, rows: slice | Tensor) -> "FactoredRows":
+        return FactoredRows([_outer.select(part, rows) for part in self.parts])
+
+    def dense(self) -> Tensor:
+        return _total([_outer.form(part) for part in self.parts])
+
+    def gramian(self, dtype: torch.dtype) -> Tensor:
+        parts = [_outer.to_dtype(part, dtype) for part in self.parts]
+        total = _total([_outer.gramian(part) for part in parts])
+        for first, second in combinations(parts, 2):
+            cross = _outer.inner_products(first, second)
+            total += cross + cross.T
+        return total
+
+    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+        parts = [_outer.to_dtype(part, dtype) for part in self.parts]
+        total = _total([_outer.own_inner_products(part, part) for part in parts])
+        for first, second in combinations(parts, 2):
+            total += 2 * _outer.own_inner_products(first, second)
+        return total.clamp_min_(0)
+
+    def combine(self, weights: Tensor) -> Tensor:
+        return _total([_outer.combine(part, weights) for part in self.parts])
+
+
+Rows = DenseRows | FactoredRows
+
+
+def add_uses(uses: Sequence[Tensor | Outer]) -> Rows:
+    """Add up the rows from each use of one tensor, as factors if that is possible and pays."""
+    factored = [use for use in uses if isinstance(use, Outer)]
+    dense = [use for use in uses if isinstance(use, Tensor)]
+    alike: dict[object, list[Outer]] = {}
+    for use in factored:
+        alike.setdefault((_outer.layout(use), use.one_hot, use.right.device), []).append(use)
+    parts = [_outer.join(outers) for outers in alike.values()]
+    one_layout = len({(_outer.layout(part), part.right.device) for part in parts}) == 1
+    if not dense and one_layout and all(map(_outer.is_worth_keeping, parts)):
+        return FactoredRows(parts)
+    # A rule may return a view of a cotangent that other sites read too, so never add in place.
+    first, *others = [*dense, *map(_outer.form, parts)]
+    return DenseRows(sum((other.to(first.device) for other in others), first))
+
+
+def _total(fresh: list[Tensor]) -> Tensor:
+    for tensor in fresh[1:]:
+        fresh[0] += tensor
+    return fresh[0]

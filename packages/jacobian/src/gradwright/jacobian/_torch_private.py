@@ -1,0 +1,118 @@
+"""Every private torch name that this package uses."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
+
+LEAF = "torch::autograd::AccumulateGrad"
+COMPILED = "CompiledFunctionBackward"
+REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
+SYNC_BATCH_NORM = "SyncBatchNormBackward"
+FSDP2 = "RegisterPostBackwardFunctionBackward"
+
+plain_tensor_calls = torch._C.DisableTorchFunctionSubclass
+
+
+class UnreadableNodeError(Exception):
+    """A node does not look as a fast path expects, so that path must stand down."""
+
+
+class Output(NamedTuple):
+    """One tensor that a node's forward operation produced."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def outputs_of(node: Node) -> list[Output]:
+    try:
+        return [Output(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
+    except (AttributeError, RuntimeError, TypeError) as error:  # nested tensors have no one shape
+        raise UnreadableNodeError(f"the outputs of {node.name()} have no plain shape") from error
+
+
+def saved(node: Node, name: str) -> Any:
+    """Return what `node` saved under `name`."""
+    try:
+        value = getattr(node, f"_saved_{name}")
+    except AttributeError as error:
+        raise UnreadableNodeError(f"{node.name()} has not saved `{name}`") from error
+    return tuple(map(_signed, value)) if isinstance(value, tuple | list) else _signed(value)
+
+
+def _signed(value: Any) -> Any:
+    # torch hands saved int64 values back as unsigned.
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+def variable_of(leaf: Node) -> Tensor:
+    variable: Tensor = leaf.variable  # type: ignore[attr-defined]
+    return variable
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_company(handle: RemovableHandle) -> bool:
+    """Tell whether other Python hooks are registered where `handle`'s hook is."""
+    return len(handle.hooks_dict_ref() or ()) > 1
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def one_recomputation() -> contextlib.AbstractContextManager[Any]:
+    """Within this context a checkpointed region is recomputed once, not once per saved tensor."""
+    return torch.utils.checkpoint.GraphExecGroup()
+
+
+def release_saved_tensors(nodes: Iterable[Node]) -> None:
+    """Drop what `nodes` saved, as a backward pass without `retain_graph` would have."""
+    for node in nodes:
+        for attribute in _raw_saved_attributes(type(node)):  # type: ignore[arg-type]
+            try:
+                slots = getattr(node, attribute)
+            except RuntimeError:  # another backward pass has freed it
+                continue
+            for slot in slots if isinstance(slots, tuple) else (slots,):
+                # A slot takes one pair of hooks: checkpointed and offloaded tensors stay.
+                if slot is not None and slot.unpack_hook is None and slot.data is not None:
+                    slot.register_hooks(_drop, _refuse)
+
+
+@functools.lru_cache(maxsize=1024)
+def _raw_saved_attributes(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _refuse(packed: None) -> NoReturn:
+    raise RuntimeError(
+        "Trying to backward through the graph a second time, but gradwright.jacobian has freed its "
+        "saved tensors. Pass retain_graph=True to the earlier call."
+    )
+
+
+@functools.cache
+def onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Return oneDNN's float32 `a @ b.T`, or None if this build of torch lacks it."""
+    if not torch.backends.mkldnn.is_available():
+        return None
+    kernel = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return None if kernel is None else lambda a, b: kernel.default(a, b, None, "none", [], "")

@@ -1,0 +1,15 @@
+"""Aggregators: ways to turn a Jacobian `[m, n]` into one update `[n]`."""
+
+from ._base import Aggregator, ColumnAggregator, GramianAggregator, NormAggregator
+from ._linear import Mean, Sum
+from ._upgrad import UPGrad
+
+__all__ = [
+    "Aggregator",
+    "ColumnAggregator",
+    "GramianAggregator",
+    "Mean",
+    "NormAggregator",
+    "Sum",
+    "UPGrad",
+]
