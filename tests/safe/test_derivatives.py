@@ -143,6 +143,8 @@ def test_a_missing_first_derivative_is_never_a_silent_zero(x):
         safe.laplacian(model(x), x.detach())
     with pytest.raises(RuntimeError, match="x: is a slice"):
         safe.derivative(model(x), x[:, :1])
+    with pytest.raises(RuntimeError, match="x: is a slice"):
+        safe.derivative(safe.laplacian(model(x), x), x[:, :1])
     with pytest.warns(safe.DisconnectedGradientWarning, match="not in the graph"):
         safe.derivative(model(x.detach()), x)
     with pytest.raises(RuntimeError, match="no graph"):

@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from ._arguments import Differentiable, describe, needs_gradient
-from ._graph import edge_of, recording, walk
+from ._graph import edge_of, notes_on, recording, walk
 from ._torch_private import in_transform, layers_of
 
 _ZERO = "gradwright.safe.zero"
@@ -66,12 +64,9 @@ def zeros_for(value: Differentiable, batch: tuple[int, ...], create_graph: bool)
         if not (create_graph and differentiable) or in_transform():
             return zeros
         zeros = zeros.requires_grad_().clone()  # A leaf could not be changed in place.
-    _metadata(zeros.grad_fn)[_ZERO] = True
+    assert zeros.grad_fn is not None
+    notes_on(zeros.grad_fn)[_ZERO] = True
     return zeros
-
-
-def _metadata(node: Node | None) -> Any:
-    return {} if node is None else node.metadata
 
 
 def is_constant(output: object) -> bool:
@@ -80,5 +75,5 @@ def is_constant(output: object) -> bool:
         return True
     assert isinstance(output, Differentiable)
     root = edge_of(output)
-    nodes = walk([root[0]] if root else [], stop_at=lambda node: _ZERO in _metadata(node))
+    nodes = walk([root[0]] if root else [], stop_at=lambda node: _ZERO in notes_on(node))
     return all(node.next_functions for node in nodes)

@@ -11,13 +11,14 @@ from ._arguments import as_list, check_tensor, input_list, input_names
 from ._constants import DisconnectedGradientWarning, is_constant, vet_constants
 from ._diagnosis import Reason
 from ._explain import generic_cotangent
-from ._graph import Graph, depends_on, edge_of, recording
+from ._graph import Graph, depends_on, edge_of, notes_on, recording
 from ._passes import Pullback
 from ._structure import diagnose_structure
 
 # On a CPU, batching more points times coordinates than this spills the cache and gets slower.
 _CPU_BATCH = 8192
 
+_DERIVATIVE_BY = "gradwright.safe.derivative_by"
 _MAY_BE_ZERO = (Reason.NOT_IN_GRAPH, Reason.NO_GRAD, Reason.INFERENCE_MODE)
 
 
@@ -27,7 +28,11 @@ def _vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool
         return
     graph = Graph([y])
     found = (diagnose_structure(n, x, [y], graph) for n, x in zip(names, inputs, strict=True))
-    problems = [problem for problem in found if problem is not None]
+    absent = [(problem, x) for problem, x in zip(found, inputs, strict=True) if problem]
+    if not absent:
+        return
+    dropped_out = {edge for node in graph.nodes for edge in notes_on(node).get(_DERIVATIVE_BY, ())}
+    problems = [problem for problem, x in absent if edge_of(x) not in dropped_out]
     disconnected = bool(problems) and len(problems) == len(inputs)
     errors = [p for p in problems if p.reason not in _MAY_BE_ZERO or (strict and disconnected)]
     if errors:
@@ -39,13 +44,14 @@ def _vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool
 
 
 def _finished(result: Tensor, x: Tensor, create_graph: bool) -> Tensor:
-    """Keep a result in the graph of `x`, so that its derivative is a known zero."""
+    """Mark `result` as a derivative by `x`, so that it is no mistake if `x` has dropped out."""
     if not create_graph:
         return result.detach()
-    if depends_on(result, edge_of(x)):
-        return result
-    # A sum of no elements is exactly zero, even if the input holds NaN.
-    return result + x.flatten()[:0].sum().real
+    if result.grad_fn is None:
+        # A graph lets backward() work. A sum of no elements is zero, even if `x` holds NaN.
+        return result + x.flatten()[:0].sum().real
+    notes_on(result.grad_fn).setdefault(_DERIVATIVE_BY, set()).add(edge_of(x))
+    return result
 
 
 def _as_points(y: Tensor, x: Tensor) -> torch.Size:
@@ -76,12 +82,14 @@ def _gradient(y: Tensor, x: Tensor, create_graph: bool) -> Tensor:
     return Pullback([y], [x])([torch.ones_like(y)], create_graph)[0]
 
 
-def _diagonal(v: Tensor, x: Tensor, create_graph: bool, batched: bool) -> Tensor:
+def _diagonal(
+    v: Tensor, x: Tensor, create_graph: bool, batched: bool, source: Pullback | None = None
+) -> Tensor:
     """`dv_i / dx_i` at every point, for `v` and `x` of shape `[..., d]`."""
     d = x.shape[-1]
     if x.numel() == 0:
         return torch.zeros_like(x)
-    pull_back = Pullback([v], [x])
+    pull_back = Pullback([v], [x], source)
     basis = torch.eye(d, dtype=v.dtype, device=v.device)
     one_hots = basis.view(d, *[1] * (v.ndim - 1), d).expand(d, *v.shape)
     if batched and d > 1 and pull_back.can_batch():
@@ -99,12 +107,13 @@ def _diagonal(v: Tensor, x: Tensor, create_graph: bool, batched: bool) -> Tensor
 
 def _derivative(y: Tensor, x: Tensor, order: int, create_graph: bool, batched: bool) -> Tensor:
     """`x` is `[..., d]` if it has more elements than `y`, and one coordinate per point if not."""
-    first = _gradient(y, x, create_graph or order > 1)
+    pull_back = Pullback([y], [x])
+    (first,) = pull_back([torch.ones_like(y)], create_graph or order > 1)
     if order == 1 or x.numel() == 0:
         return first
     one_coordinate = x.numel() == y.numel()
     if order == 2 and not one_coordinate:
-        return _diagonal(first, x, create_graph, batched)
+        return _diagonal(first, x, create_graph, batched, pull_back)
 
     def along(index: tuple[object, ...]) -> Tensor:
         column = first
@@ -239,12 +248,7 @@ def hvp(
     with recording():
         gradients = Pullback([y], inputs)([torch.ones_like(y)], create_graph=True)
         products = Pullback([g.to_dense() for g in gradients], inputs)(vectors, create_graph)
-        return [
-            product
-            if product.requires_grad and create_graph
-            else _finished(product, x, create_graph)
-            for product, x in zip(products, inputs, strict=True)
-        ]
+        return [_finished(p, x, create_graph) for p, x in zip(products, inputs, strict=True)]
 
 
 def _in_order(vectors: object, keys: Sequence[object]) -> list[Tensor]:

@@ -141,23 +141,28 @@ def grad(
         if values and (live or (allow_unused and not strict)):
             vet_constants([y for y in outputs if not needs_gradient(y)], stacklevel=2)
 
-    gradients: list[Tensor | None] = [None] * len(values)
-    wanted = [i for i, value in enumerate(values) if needs_gradient(value)]
+    wanted = list(filter(needs_gradient, values))
+    gradients: list[Tensor | None]
     if live and wanted:
         found = torch.autograd.grad(
-            live,
-            [values[i] for i in wanted],
-            live_cotangents,
+            # torch's argument handling is quickest for bare tensors.
+            live[0] if len(live) == 1 else live,
+            wanted[0] if len(wanted) == 1 else wanted,
+            None if grad_outputs is None else live_cotangents,
             retain_graph,
             create_graph,
             only_inputs,
             True,
             is_grads_batched,
         )
-        for i, gradient in zip(wanted, found, strict=True):
-            gradients[i] = gradient
+        if len(wanted) == len(values):
+            gradients = list(found)
+        else:
+            remaining = iter(found)
+            gradients = [next(remaining) if needs_gradient(value) else None for value in values]
     else:
         check_cotangent_shapes(outputs, cotangents, batch)
+        gradients = [None] * len(values)
 
     missing = [i for i, g in enumerate(gradients) if g is None]
     if missing:

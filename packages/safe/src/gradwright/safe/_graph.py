@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,11 +17,16 @@ from ._torch_private import sequence_number
 Edge = tuple[Node, int]
 
 
-@contextmanager
-def recording() -> Iterator[None]:
+def recording() -> AbstractContextManager[object]:
     """Let autograd record, whatever mode the caller is in."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return nullcontext()
+    return torch.inference_mode(False)  # This also turns grad mode on.
+
+
+def notes_on(node: Node) -> Any:
+    """The dict that a node keeps for its users."""
+    return node.metadata
 
 
 def edge_of(value: Differentiable) -> Edge | None:
@@ -51,8 +56,7 @@ def _keep_freeable(nodes: Collection[Node]) -> None:
     for node in sorted(nodes, key=sequence_number, reverse=True):
         length, start = longest.get(node, (0, node))
         if length == 250:
-            metadata: Any = start.metadata
-            metadata.setdefault("gradwright.held", set()).add(node)
+            notes_on(start).setdefault("gradwright.held", set()).add(node)
             length, start = 0, node
         for child, _ in node.next_functions:
             if child not in longest or longest[child][0] <= length:

@@ -78,20 +78,32 @@ def _note_if_opaque(
 
 
 class Pullback:
-    """Backward passes from `outputs`, any of which may be constant, to `inputs`."""
+    """Backward passes from `outputs`, any of which may be constant, to `inputs`.
 
-    def __init__(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    `source` is the pullback that computed `outputs`, if one did.
+    """
+
+    def __init__(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], source: "Pullback | None" = None
+    ) -> None:
         self._live = [i for i, output in enumerate(outputs) if output.requires_grad]
         self._outputs = [outputs[i] for i in self._live]
         self._inputs = inputs
-        self._nodes = list(walk(y.grad_fn for y in self._outputs if y.grad_fn is not None))
+        self._custom: list[Node] = []
+        # Batchable built-in ops have batchable built-in derivatives, so that walk can be saved.
+        self._batchable: bool = source is not None and source.can_batch()
+        if not self._batchable:
+            nodes = list(walk(y.grad_fn for y in self._outputs if y.grad_fn is not None))
+            node_types: set[type] = set(map(type, nodes))
+            self._batchable = source is None and all(map(_is_batchable, node_types))
+            if not self._batchable:
+                self._custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
 
     def can_batch(self) -> bool:
         # Under vmap, retain_grad would keep a batched tensor beyond its life.
         if in_transform() or any(t.retains_grad for t in (*self._outputs, *self._inputs)):
             return False
-        node_types: set[type] = set(map(type, self._nodes))
-        return all(map(_is_batchable, node_types))
+        return self._batchable
 
     def __call__(self, cotangents: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
         """One gradient per input; zeros where the outputs do not depend on it."""
@@ -122,12 +134,11 @@ class Pullback:
 
     def _watch_custom_nodes(self, hooks: ExitStack, opaque: list[Node]) -> None:
         """Catch Functions whose backward has no graph, which torch would take for a constant."""
-        custom = [node for node in self._nodes if isinstance(node, BackwardCFunction)]
-        if not custom or in_transform():
+        if not self._custom or in_transform():
             return
         edges = [edge for x in self._inputs if (edge := edge_of(x))]
         on_path = Graph(self._outputs).above(edges)
-        for node in on_path.intersection(custom):
+        for node in on_path.intersection(self._custom):
             relevant = [
                 i
                 for i, edge in enumerate(node.next_functions)
