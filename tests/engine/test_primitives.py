@@ -78,7 +78,7 @@ def test_only_tensors_are_accepted(backend, function):
         function(None)
 
 
-def test_off_the_cpu_the_callers_context_is_handed_to_the_engine(backend):
+def test_off_the_cpu_the_callers_context_is_handed_to_the_engine(native):
     setting, seen = contextvars.ContextVar("setting"), []
     setting.set("on")
     x = leaf(device="meta")
