@@ -2,11 +2,12 @@
 
 from ._base import Aggregator, ColumnAggregator, GramianAggregator, NormAggregator
 from ._linear import Mean, Sum
-from ._upgrad import UPGrad
+from ._upgrad import DualProj, UPGrad
 
 __all__ = [
     "Aggregator",
     "ColumnAggregator",
+    "DualProj",
     "GramianAggregator",
     "Mean",
     "NormAggregator",

@@ -1,12 +1,14 @@
 """The kinds of aggregator, by how much of the Jacobian they need to see."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from .._matrix import Jacobian
 from .._products import at_least_float32, exact_arithmetic
+from ._options import Check, Vector, check_length, describe, optional, vector
 
 
 class Aggregator(nn.Module):
@@ -17,13 +19,25 @@ class Aggregator(nn.Module):
     """
 
     discards_rows: ClassVar[bool] = False
+    # The attributes that the repr shows, each with the check that an assignment to it passes.
+    _options: ClassVar[dict[str, Check]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = self._options.get(name)
+        super().__setattr__(name, check(name, value) if check else value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={describe(getattr(self, name))}" for name in self._options)
 
     def forward(self, matrix: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define forward(matrix).")
 
 
 class ColumnAggregator(Aggregator):
-    """An aggregator that treats each column alone, so that ranks can share out the columns."""
+    """An aggregator that treats each column alone, so that ranks can share out the columns.
+
+    A subclass defines `columns`.
+    """
 
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
@@ -41,7 +55,7 @@ class ColumnAggregator(Aggregator):
 class GramianAggregator(Aggregator):
     """An aggregator that returns `weights(J Jᵀ) @ J`, so that J need never be formed.
 
-    A subclass defines `solve`.
+    A subclass defines `solve`, or else `weights`.
 
     Attributes:
         latest_weights: The weights of the last call on a Jacobian. They are not state.
@@ -53,9 +67,17 @@ class GramianAggregator(Aggregator):
         check_matrix(matrix)
         with exact_arithmetic([matrix]):
             jacobian = Jacobian.of_matrix(matrix)
-            weights = self.weights(jacobian.gramian())
+            weights = self._weigh(jacobian)
+            if not isinstance(weights, Tensor) or weights.shape != (len(matrix),):
+                raise ValueError(
+                    f"{type(self).__name__} must give a tensor of {len(matrix)} weights, one for "
+                    f"each row, but gave {weights!r}."
+                )
             self.latest_weights = weights
             return jacobian.combine(weights, skip_unweighted=self.discards_rows)[0]
+
+    def _weigh(self, jacobian: Jacobian) -> Tensor:
+        return self.weights(jacobian.gramian())
 
     def weights(self, gramian: Tensor) -> Tensor:
         """Return the weight of each row, `[m]`, with the dtype and device of `gramian: [m, m]`.
@@ -68,7 +90,7 @@ class GramianAggregator(Aggregator):
         with exact_arithmetic([gramian]):
             precise = gramian.to("cpu", torch.float64, copy=True)
             self.check_rows(len(gramian))
-            if not self.discards_rows and not precise.isfinite().all():
+            if not self.discards_rows and not math.isfinite(precise.abs().max()):
                 return gramian.new_full((len(gramian),), torch.nan)
             return self.solve(precise).to(gramian)
 
@@ -86,12 +108,40 @@ class NormAggregator(GramianAggregator):
     A subclass defines `solve_from_norms`.
     """
 
+    def _weigh(self, jacobian: Jacobian) -> Tensor:
+        kind = type(self)
+        if kind.weights is not NormAggregator.weights or kind.solve is not NormAggregator.solve:
+            return super()._weigh(jacobian)
+        self.check_rows(jacobian.m)
+        norms = jacobian.squared_norms().sqrt()
+        if not norms.isfinite().all():
+            return torch.full_like(norms, torch.nan)
+        return self.solve_from_norms(norms.cpu()).to(norms)
+
     def solve(self, gramian: Tensor) -> Tensor:
         return self.solve_from_norms(gramian.diagonal().clamp_min(0).sqrt())
 
     def solve_from_norms(self, norms: Tensor) -> Tensor:
         """Return the weights for finite float64 norms `[m]` on the CPU."""
         raise NotImplementedError(f"{type(self).__name__} must define solve_from_norms(norms).")
+
+
+class PreferenceAggregator(GramianAggregator):
+    """An aggregator that corrects the combination `pref_vector @ J`, by default the mean."""
+
+    _options: ClassVar[dict[str, Check]] = {"pref_vector": optional(vector)}
+
+    def __init__(self, pref_vector: Vector | None = None) -> None:
+        super().__init__()
+        self.pref_vector = pref_vector
+
+    def check_rows(self, m: int) -> None:
+        check_length("pref_vector", self.pref_vector, m)
+
+    def _preferences(self, gramian: Tensor) -> Tensor:
+        if self.pref_vector is None:
+            return gramian.new_full((len(gramian),), 1 / len(gramian))
+        return torch.as_tensor(self.pref_vector, device="cpu")
 
 
 def check_matrix(matrix: Tensor, name: str = "matrix") -> None:

@@ -1,24 +1,71 @@
-"""UPGrad."""
+"""UPGrad and DualProj, which project onto the dual cone of the rows, `{d : J d ≥ 0}`."""
+
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from ._base import GramianAggregator
+from ._base import PreferenceAggregator
+from ._cosines import definite, directions
+from ._options import Check, Vector, number
+from ._quadratic import minimize_nonnegative
 
 
-class UPGrad(GramianAggregator):
-    """The mean of the rows' projections onto their dual cone, which conflicts with no row."""
+class _DualCone(PreferenceAggregator):
+    _options: ClassVar[dict[str, Check]] = {**PreferenceAggregator._options, "reg_eps": number()}
+
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
+
+    def _corrections(self, gramian: Tensor, starts: Tensor) -> Tensor:
+        """Return the sum of `w - u` over the rows u of `starts`, where `w @ J` projects `u @ J`.
+
+        That w minimises `w G w` subject to `w ≥ u`.
+        """
+        squares = gramian.diagonal()
+        largest = float(squares.max())
+        if largest <= 0:
+            return torch.zeros_like(squares)
+        matrix = gramian / largest
+        diagonal = matrix.diagonal()
+        diagonal.add_(self.reg_eps * float(diagonal.sum()))
+        if self.reg_eps > 1e-8 and not torch.linalg.cholesky_ex(matrix)[1]:
+            norms = diagonal.sqrt()
+            matrix /= norms * norms[:, None]
+            return minimize_nonnegative(matrix, (starts * norms) @ matrix).sum(0) / norms
+        found = directions(matrix)
+        matrix = definite(found.cosines)
+        linear = (starts[:, found.rows] * found.norms) @ matrix
+        return found.spread(minimize_nonnegative(matrix, linear).sum(0) / found.norms)
+
+
+class UPGrad(_DualCone):
+    """The mean of the rows' projections onto their dual cone, which conflicts with no row.
+
+    From Quinton and Rey, "Jacobian Descent for Multi-Objective Optimization".
+
+    Args:
+        pref_vector: The weight of each row's projection, instead of `1 / m`.
+        reg_eps: The projections use `G / trace(G) + reg_eps · I`. Rows shorter than about
+            `√reg_eps · ‖J‖` lose their protection from conflict; with 0 none does.
+    """
 
     def solve(self, gramian: Tensor) -> Tensor:
-        m = len(gramian)
-        eye = torch.eye(m, dtype=gramian.dtype)
-        matrix = gramian / gramian.trace().clamp_min(1e-300) + 1e-4 * eye
-        free = matrix < 0
-        for _ in range(10 * m):
-            system = torch.where(free[:, :, None] & free[:, None], matrix, eye)
-            excess = torch.linalg.solve(system, -matrix * free)
-            wrong = torch.where(free, excess, (excess + eye) @ matrix) < -1e-14
-            if not wrong.any():
-                return (excess + eye).mean(0)
-            free ^= wrong
-        raise RuntimeError("UPGrad's quadratic programs did not converge.")
+        preferences = self._preferences(gramian)
+        return preferences + self._corrections(gramian, preferences.diag())
+
+
+class DualProj(_DualCone):
+    """The projection of the mean of the rows onto their dual cone, which conflicts with no row.
+
+    From Lopez-Paz and Ranzato, "Gradient Episodic Memory for Continual Learning".
+
+    Args:
+        pref_vector: The weight of each row before the projection, instead of `1 / m`.
+        reg_eps: As for `UPGrad`.
+    """
+
+    def solve(self, gramian: Tensor) -> Tensor:
+        preferences = self._preferences(gramian)
+        return preferences + self._corrections(gramian, preferences[None])
