@@ -10,6 +10,9 @@ from .._matrix import Jacobian
 from .._products import at_least_float32, exact_arithmetic
 from ._options import Check, Vector, check_length, describe, optional, vector
 
+# Up to this many rows and columns, float64 costs less than choosing a precision does.
+_TINY = 128
+
 
 class Aggregator(nn.Module):
     """Maps a Jacobian `[m, n]` to an update `[n]`. The result is not differentiable.
@@ -66,15 +69,22 @@ class GramianAggregator(Aggregator):
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
         with exact_arithmetic([matrix]):
+            if max(matrix.shape) <= _TINY and not self.discards_rows:
+                precise = matrix.double()
+                weights = self._record(self.weights(precise @ precise.T), len(matrix))
+                return (weights.to(precise) @ precise).to(matrix.dtype)
             jacobian = Jacobian.of_matrix(matrix)
-            weights = self._weigh(jacobian)
-            if not isinstance(weights, Tensor) or weights.shape != (len(matrix),):
-                raise ValueError(
-                    f"{type(self).__name__} must give a tensor of {len(matrix)} weights, one for "
-                    f"each row, but gave {weights!r}."
-                )
-            self.latest_weights = weights
+            weights = self._record(self._weigh(jacobian), len(matrix))
             return jacobian.combine(weights, skip_unweighted=self.discards_rows)[0]
+
+    def _record(self, weights: Tensor, m: int) -> Tensor:
+        if not isinstance(weights, Tensor) or weights.shape != (m,):
+            raise ValueError(
+                f"{type(self).__name__} must give a tensor of {m} weights, one for each row, but "
+                f"gave {weights!r}."
+            )
+        self.latest_weights = weights
+        return weights
 
     def _weigh(self, jacobian: Jacobian) -> Tensor:
         return self.weights(jacobian.gramian())

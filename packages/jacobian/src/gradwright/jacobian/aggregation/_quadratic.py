@@ -5,6 +5,7 @@ support, x takes one linear solve. Three methods look for it, each for the progr
 cheaper one before it left over.
 """
 
+import math
 import warnings
 
 import torch
@@ -13,13 +14,14 @@ from torch import Tensor
 # Elements in one batch of linear systems. This bounds the memory, and keeps it in cache.
 _BATCH = 2**18
 # Up to this many elements in all systems together, the number of calls decides the time.
-_FEW = 2**11
-# A round of pivoting on systems of full size takes as long as this many reflections.
-_PIVOT_COST = 250
+_FEW = 2**12
+# A round of pivoting takes as long as this many reflections: for its calls, and for solving
+# systems of full size.
+_PIVOT_CALLS, _PIVOT_COST = 20, 250
 _PIVOT_ROUNDS = 12
 _BURST = 8
 _ROUNDING = 1e-15
-_SETTLED = 1e-13
+_SETTLED = 1e-12
 # With larger entries, a solution that goes through the inverse would lose too many digits.
 _LARGEST_INVERSE = 1e5
 
@@ -33,7 +35,7 @@ def minimize_nonnegative(matrix: Tensor, linear: Tensor, support: Tensor | None 
     if support is not None or k == 1 or k * m * m <= _FEW:
         return _pivot(matrix, linear, linear < 0 if support is None else support)
     factor = torch.linalg.cholesky(matrix)
-    signed, settled = _reflect(matrix, linear, float(factor.diagonal().log().mean().mul(2).exp()))
+    signed, settled = _reflect(matrix, linear, math.exp(2 * factor.diagonal().log().mean()))
     if settled:
         return signed.clamp_min_(0)
     support = signed > 0
@@ -60,8 +62,8 @@ def _reflect(matrix: Tensor, linear: Tensor, shift: float) -> tuple[Tensor, bool
 
     As `x = (|z| + z) / 2` and `y = ρ (|z| - z) / 2`, the equation `y = A x + q` reads
     `z = (ρ + A)⁻¹ ((ρ - A) |z| - 2 q)`. That map is a contraction for any `shift` ρ > 0, and a
-    fast one near the geometric mean of A's eigenvalues. It runs until it has cost as much as
-    pivoting would.
+    fast one near the geometric mean of A's eigenvalues. It stops where pivoting would finish
+    sooner.
     """
     m, shift = len(matrix), max(shift, 1e-2)
     shifted = matrix.clone()
@@ -69,21 +71,37 @@ def _reflect(matrix: Tensor, linear: Tensor, shift: float) -> tuple[Tensor, bool
     reflection = torch.cholesky_inverse(torch.linalg.cholesky(shifted))
     signed = offset = (linear @ reflection).mul_(-2)
     reflection.mul_(2 * shift).diagonal().sub_(1)
-    tolerance = _SETTLED * offset.abs().amax(1, keepdim=True)
+    scale = offset.abs().amax(1, keepdim=True).clamp_min_(1e-300)
+    change = 1.0
     for steps in range(_BURST, _PIVOT_COST, _BURST):
         for _ in range(_BURST):
             before, signed = signed, torch.addmm(offset, signed.abs(), reflection)
-        if (signed - before).abs_().sub_(tolerance).max() <= 0:
+        earlier, change = change, float((signed - before).div_(scale).abs_().max())
+        if change <= _SETTLED:
             return signed, True
-        sizes = (signed > 0).sum(1)
-        unknowns = min(int(sizes.max()), m - int(sizes.min()))
-        if steps >= _PIVOT_COST * (unknowns / m) ** 2:
-            break
+        bursts = math.log(change / _SETTLED) / max(math.log(earlier / change), 1e-9)
+        if bursts * _BURST > _PIVOT_CALLS:
+            sizes = (signed > 0).sum(1).tolist()
+            cost = _PIVOT_COST * (min(max(sizes), m - min(sizes)) / m) ** 2
+            # The slower the iteration, the longer its signs take to be worth pivoting from.
+            if bursts * _BURST > _PIVOT_CALLS + cost and 2 * steps >= cost:
+                break
     return signed, False
 
 
 def _pivot(matrix: Tensor, linear: Tensor, support: Tensor, rounds: int = _PIVOT_ROUNDS) -> Tensor:
     """Block pivoting: move every index with a wrong sign in or out of the support at once."""
+    k, m = linear.shape
+    if k * m * m <= _FEW and rounds == _PIVOT_ROUNDS:
+        # `y - A x = q`, solved for x on the support and y off it, takes the fewest calls.
+        negated, identity = -matrix, torch.eye(m, dtype=matrix.dtype, device="cpu")
+        basis, right = support[:, None], linear[:, :, None]
+        for _ in range(rounds):
+            basic = torch.linalg.solve_ex(torch.where(basis, negated, identity), right)[0].mT
+            if float(basic.min()) >= 0:
+                return torch.where(basis, basic, 0)[:, 0]
+            basis = basis ^ (basic < 0)
+        support = basis[:, 0]
     x = _on_support(matrix, linear, support)
     wrong = torch.where(support, x < 0, _descends(matrix, linear, x))
     (left,) = wrong.any(1).nonzero(as_tuple=True)
@@ -129,27 +147,14 @@ def _descends(matrix: Tensor, linear: Tensor, x: Tensor) -> Tensor:
 
 def _on_support(matrix: Tensor, linear: Tensor, support: Tensor) -> Tensor:
     """Return the x that is zero off `support`, and whose slope is zero on it."""
-    k, m = linear.shape
-    if k * m * m <= _FEW:
-        return _solve_masked(matrix, linear, support)
-    x = torch.zeros_like(linear)
-    order = support.argsort(dim=1, descending=True, stable=True)
-    # Programs with supports of like size share a batch, so that little of it is padding.
-    sizes, programs = support.sum(1).sort(descending=True)
-    start = 0
-    while start < k and (size := int(sizes[start])):
-        batch = programs[start : start + max(1, _BATCH // (size * m)), None]
-        kept = order[batch[:, 0], :size]
-        systems = matrix.index_select(0, kept.flatten()).view(-1, size, m)
-        systems = systems.gather(2, kept[:, None].expand(-1, size, -1))
-        x[batch, kept] = _solve_masked(systems, linear[batch, kept], support[batch, kept])
-        start += len(batch)
-    return x
-
-
-def _solve_masked(systems: Tensor, linear: Tensor, support: Tensor) -> Tensor:
-    mask = support.to(linear.dtype)
-    systems = systems * mask[:, None]
-    systems.diagonal(dim1=1, dim2=2).add_(1 - mask)
-    solution: Tensor = torch.linalg.solve_ex(systems, linear[:, :, None])[0][:, :, 0]
-    return solution.mul_(mask).neg_()
+    size = max(int(support.sum(1).max()), 1)
+    if len(linear) > (batch := max(_BATCH // size**2, 1)):
+        parts = zip(linear.split(batch), support.split(batch), strict=True)
+        return torch.cat([_on_support(matrix, *part) for part in parts])
+    # Each system is cut down to its support, and padded to `size` with columns of the identity.
+    mask, kept = support.to(linear.dtype).topk(size, sorted=False)
+    pairs = torch.add(kept[:, None], kept[:, :, None], alpha=len(matrix)).flatten()
+    systems = matrix.flatten().index_select(0, pairs).view(-1, size, size)
+    systems.mul_(mask[:, None]).diagonal(dim1=1, dim2=2).add_(1 - mask)
+    solution = torch.linalg.solve_ex(systems, linear.gather(1, kept)[:, :, None])[0][:, :, 0]
+    return torch.zeros_like(linear).scatter_(1, kept, solution.mul_(mask).neg_())

@@ -18,22 +18,22 @@ class _DualCone(PreferenceAggregator):
         super().__init__(pref_vector)
         self.reg_eps = reg_eps
 
+    @torch.inference_mode()  # it makes each of the many small calls cheaper
     def _corrections(self, gramian: Tensor, starts: Tensor) -> Tensor:
         """Return the sum of `w - u` over the rows u of `starts`, where `w @ J` projects `u @ J`.
 
         That w minimises `w G w` subject to `w ≥ u`.
         """
-        squares = gramian.diagonal()
-        largest = float(squares.max())
-        if largest <= 0:
-            return torch.zeros_like(squares)
-        matrix = gramian / largest
-        diagonal = matrix.diagonal()
-        diagonal.add_(self.reg_eps * float(diagonal.sum()))
-        if self.reg_eps > 1e-8 and not torch.linalg.cholesky_ex(matrix)[1]:
+        trace = float(gramian.trace())
+        if trace <= 0:
+            return gramian.new_zeros(len(gramian))
+        matrix = gramian / trace
+        diagonal = matrix.diagonal().add_(self.reg_eps)
+        if self.reg_eps > 1e-8 and not torch.linalg.cholesky_ex(matrix)[1].item():
             norms = diagonal.sqrt()
-            matrix /= norms * norms[:, None]
-            return minimize_nonnegative(matrix, (starts * norms) @ matrix).sum(0) / norms
+            matrix.div_(norms)
+            linear = starts @ matrix
+            return minimize_nonnegative(matrix.div_(norms[:, None]), linear).sum(0).div_(norms)
         found = directions(matrix)
         matrix = definite(found.cosines)
         linear = (starts[:, found.rows] * found.norms) @ matrix
