@@ -63,8 +63,8 @@ def accumulate_grads(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> N
         if (gradient.shape, gradient.dtype, gradient.device) != (param.shape, dtype, param.device):
             raise RuntimeError(
                 f"`gradients[{at}]` must have shape {tuple(param.shape)} and be {dtype} on "
-                f"{param.device}, but has shape {tuple(gradient.shape)} and is {gradient.dtype} on "
-                f"{gradient.device}."
+                f"{param.device} to fit `params[{at}]`, but has shape {tuple(gradient.shape)} and "
+                f"is {gradient.dtype} on {gradient.device}."
             )
         if gradient is param:
             raise RuntimeError(f"`gradients[{at}]` must not be `params[{at}]` itself, but is.")
@@ -87,8 +87,8 @@ def check_receivers(tensors: Iterable[Tensor], name: str, field: str) -> None:
         if not (tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad)):
             fault = "is not a leaf; call retain_grad()" if tensor.requires_grad else "is frozen"
             raise ValueError(
-                f"To receive a .{field}, `{name}[{at}]` must satisfy `requires_grad and (is_leaf or "
-                f"retains_grad)`, but it {fault}."
+                f"To receive a .{field}, `{name}[{at}]` must satisfy `requires_grad and "
+                f"(is_leaf or retains_grad)`, but it {fault}."
             )
 
 

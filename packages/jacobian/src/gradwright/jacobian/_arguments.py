@@ -45,14 +45,12 @@ def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Ten
     if not outputs:
         raise ValueError(f"`{name}` must hold at least one tensor, but is empty.")
     if len(unique(outputs)) < len(outputs):
-        raise ValueError(
-            f"`{name}` must hold each tensor once, but repeats one. Stack them instead."
-        )
+        raise ValueError(f"`{name}` must hold each tensor once, but repeats one.")
     for at, output in enumerate(outputs):
         if not output.requires_grad:
             raise NoGradientError(
-                f"`{name}[{at}]` must require grad, but does not: it is detached, was computed under "
-                "no_grad, or depends on frozen tensors only."
+                f"`{name}[{at}]` must require grad, but does not: it is detached, was computed "
+                "under no_grad, or depends on frozen tensors only."
             )
         if real and output.is_complex():
             raise ValueError(
@@ -88,7 +86,8 @@ def checked_cotangents(
 def check_same_rows(jacobians: Sequence[Tensor], name: str) -> None:
     if len(counts := {len(jacobian) for jacobian in jacobians}) > 1:
         raise ValueError(
-            f"All Jacobians in `{name}` must have the same number of rows, but have {sorted(counts)}."
+            f"All Jacobians in `{name}` must have the same number of rows, but have "
+            f"{sorted(counts)}."
         )
 
 
@@ -111,10 +110,12 @@ def parameters_or(value: Tensors | None, graph: Graph) -> list[Tensor]:
 
 
 def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
-    sharded = any(type(tensor).__name__ == "DTensor" for tensor in inputs)
+    inputs = list(inputs)
+    sharded = any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs)
+    sharded = sharded or private.gathered_by_fsdp2(inputs)
     if sharded or (graph is not None and graph.contains(private.FSDP2)):
         raise RuntimeError(
-            "FSDP2 (fully_shard) and DTensor parameters are not supported: the tensors in the graph "
+            "FSDP2 (fully_shard) and DTensor parameters are not supported: the graph's tensors "
             "are not the ones that the optimiser holds. Use a plain or a DDP-wrapped model."
         )
 

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from . import _torch_private as private
 from ._cuts import Candidates
 from ._dense import Chunk, batch_size, row_chunks, stack_chunks
 from ._graph import Edge, Graph, Slot, edge_of
@@ -36,15 +37,19 @@ class Outcome(NamedTuple):
 @contextlib.contextmanager
 def differentiating(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[None]:
     """The context for all passes over `graph` and all arithmetic on their results."""
-    with retained_grads_untouched(graph.names), exact_arithmetic(tensors):
+    with (
+        retained_grads_untouched(graph.names),
+        private.ddp_kept_quiet(graph.names),
+        exact_arithmetic(tensors),
+    ):
         try:
             yield
         except RuntimeError as error:
             if "donated buffer" not in str(error):
                 raise
             raise RuntimeError(
-                "This compiled model reuses its saved tensors' memory during backward, so it cannot "
-                "be differentiated once for each objective. Set "
+                "This compiled model reuses its saved tensors' memory during backward, so it "
+                "cannot be differentiated once for each objective. Set "
                 "`torch._functorch.config.donated_buffer = False` before its first call."
             ) from error
 

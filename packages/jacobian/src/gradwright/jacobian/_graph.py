@@ -13,6 +13,8 @@ Edge = tuple[Node, int]
 Slot = tuple[Node, int]
 """A use of a tensor: the node that consumed it, and which of that node's inputs it is."""
 
+_LONGEST_RECURSION = 250
+
 
 def edge_of(tensor: Tensor) -> Edge:
     node = tensor.grad_fn
@@ -50,6 +52,8 @@ class Graph:
                         pending.append(child)
                     self.consumers[child].append((node, slot))
         self.nodes = self._top_down()
+        if len(self.nodes) > 4 * _LONGEST_RECURSION:
+            self._keep_freeable()
 
         if self.contains(private.REENTRANT_CHECKPOINT):
             raise RuntimeError(
@@ -66,6 +70,21 @@ class Graph:
                 if not waiting[child]:
                     order.append(child)
         return order
+
+    def _keep_freeable(self) -> None:
+        """Stop a deep graph from overflowing the C stack when its last reference goes.
+
+        Since torch 2.13, nodes that Python has seen free the nodes below them recursively. A node's
+        metadata is freed after its edges, so holding a lower node there breaks the recursion up.
+        """
+        runs: dict[Node, tuple[int, Node]] = {}
+        for node in self.nodes:
+            above = (runs[consumer] for consumer, _ in self.consumers[node])
+            length, top = max(above, key=lambda run: run[0], default=(0, node))
+            if length == _LONGEST_RECURSION:
+                top.metadata.setdefault("gradwright.held", set()).add(node)  # type: ignore[attr-defined]
+                length, top = 0, node
+            runs[node] = length + 1, top
 
     def contains(self, name: str) -> bool:
         return name in self.names.values()

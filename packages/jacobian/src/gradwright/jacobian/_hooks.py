@@ -1,8 +1,8 @@
 """Finding out whether user hooks are at work, since torch cannot list those on tensors."""
 
 import functools
-import operator
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from . import _torch_private as private
 from ._graph import Edge, Graph
+from .sites._registry import is_plain
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -71,16 +72,28 @@ def unsealed(tensor: Tensor) -> Tensor:
 
 
 class Watch:
-    """Checks, during one backward pass, that each node receives just what the nodes above sent."""
+    """Checks, during one backward pass, that each node receives the very tensor that was sent.
 
-    def __init__(self, graph: Graph, seeds: Iterable[tuple[Edge, Tensor]]) -> None:
+    The engine would add the gradients of a tensor that has several uses into a new one. So the
+    watch holds them back, and sends their sum with the last.
+    """
+
+    def __init__(
+        self, graph: Graph, seeds: Sequence[tuple[Edge, Tensor]], receivers: Container[Node]
+    ) -> None:
         self._graph = graph
-        self._sent: dict[Edge, list[Tensor]] = {}
-        for edge, seed in seeds:
-            self._sent.setdefault(edge, []).append(seed.clone())
+        self._seeds = [(seed, seed.clone()) for _, seed in seeds]
+        self._sent = dict(seeds)
+        self._held: dict[Edge, Tensor] = {}
+        self._awaited = Counter(
+            edge
+            for node in graph.below(self._sent)
+            for edge in graph.inputs[node]
+            if edge is not None and edge[0] in receivers
+        )
+        self._streams: set[torch.Stream] = set()
         self._uses = _Sealed.uses
-        self._tampered = False
-        self._differences: dict[torch.device, list[Tensor]] = {}
+        self._tampered = len(self._sent) < len(seeds) or any(map(self._awaited.get, self._sent))
 
     def attach(self, node: Node) -> RemovableHandle:
         handle = node.register_hook(functools.partial(self._after, node))
@@ -90,37 +103,37 @@ class Watch:
     def _after(self, node: Node, produced: Gradients, received: Gradients) -> Gradients:
         for number, gradient in enumerate(received):
             self.check((node, number), gradient)
-        sealed = list(produced)
-        for slot, edge in enumerate(self._graph.inputs[node]):
-            gradient = produced[slot]
-            if edge is None or gradient is None:
-                continue
-            if type(gradient) is _Sealed or (
-                type(gradient) is Tensor and gradient.layout == torch.strided
-            ):
-                gradient = sealed[slot] = gradient.as_subclass(_Sealed)
-            self._sent.setdefault(edge, []).append(gradient)
-        return tuple(sealed)
+        return tuple(
+            self._forward(edge, gradient)
+            if edge is not None and edge in self._awaited
+            else gradient
+            for edge, gradient in zip(self._graph.inputs[node], produced, strict=True)
+        )
+
+    def _forward(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
+        self._awaited[edge] -= 1
+        if gradient is None or not is_plain(gradient := unsealed(gradient)):
+            self._tampered |= gradient is not None
+            return gradient
+        if not gradient.is_cpu and (self._awaited[edge] or edge in self._held):
+            self._streams.add(torch.accelerator.current_stream(gradient.device))
+        if edge in self._held:
+            gradient = self._held.pop(edge) + gradient
+        if self._awaited[edge]:
+            self._held[edge] = gradient
+            return None
+        self._sent[edge] = gradient.as_subclass(_Sealed)
+        return self._sent[edge]
 
     def check(self, edge: Edge, received: Tensor | None) -> None:
-        sent = self._sent.pop(edge, [])
-        if received is None or not sent:
-            self._tampered |= received is not None or bool(sent)
-        elif len(sent) > 1 or received is not sent[0]:
-            # The engine has added several gradients, in the order in which they were sent.
-            expected, received = (
-                functools.reduce(operator.add, map(unsealed, sent)),
-                unsealed(received),
-            )
-            if received.layout == expected.layout == torch.strided:
-                differs = (expected != received).any()
-                self._differences.setdefault(differs.device, []).append(differs)
-            else:
-                self._tampered = True
+        self._tampered |= received is not self._sent.pop(edge, None)
 
     def saw_hooks(self) -> bool:
+        """Tell whether the pass is void, for hooks or for a sum that only the engine can make."""
         return (
             self._tampered
             or _Sealed.uses != self._uses
-            or any(torch.stack(flags).any() for flags in self._differences.values())
+            or bool(self._held)
+            or len(self._streams) > 1
+            or not all(torch.equal(seed, copy) for seed, copy in self._seeds)
         )

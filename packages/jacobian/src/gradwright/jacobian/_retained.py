@@ -1,14 +1,17 @@
 """Keeping our backward passes out of the `.grad` of tensors that called `retain_grad()`.
 
 Every pass adds to such a `.grad`, and the graph does not say which tensors asked for that. They
-can only be found among the objects that the garbage collector tracks.
+can only be found among the objects that the garbage collector tracks. Searching all of those takes
+tens of milliseconds, so that is done only when a collection may have aged a tensor that was made
+since the last call. Otherwise the young generations and the tensors seen before are enough.
 """
 
 import contextlib
 import gc
 import weakref
-from collections.abc import Container, Iterable, Iterator
-from itertools import chain, compress, tee
+from collections.abc import Container, Iterator
+from itertools import chain
+from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -17,21 +20,17 @@ from . import _torch_private as private
 
 
 class _NonLeafTensors:
-    """Lists the live non-leaf tensors, looking only at young objects when that is enough."""
-
     def __init__(self) -> None:
         self._known: list[weakref.ref[Tensor]] = []
-        self._promotions = -1
+        self.promotions = -1
 
     def scan(self) -> list[Tensor]:
-        promotions = _promotions()
-        tensors = _tensors_in((0, 1)) if promotions == self._promotions else []
-        if promotions != self._promotions or promotions != _promotions():
-            tensors = _tensors_in((None,))
-        tensors += [tensor for ref in self._known if (tensor := ref()) is not None]
-        found = {id(tensor): tensor for tensor in tensors if not tensor.is_leaf}
+        objects = _young_tensors() if self.promotions == _promotions() else None
+        if objects is None or self.promotions != _promotions():
+            objects = gc.get_referrers(Tensor)  # an instance refers to its class
+        objects += [ref() for ref in self._known]
+        found = {id(t): t for t in objects if issubclass(type(t), Tensor) and not t.is_leaf}
         self._known = [weakref.ref(tensor) for tensor in found.values()]
-        self._promotions = promotions
         return list(found.values())
 
 
@@ -40,10 +39,13 @@ def _promotions() -> int:
     return sum(generation["collections"] for generation in gc.get_stats()[1:])
 
 
-def _tensors_in(generations: Iterable[int | None]) -> list[Tensor]:
-    # All in C: no other thread runs while this one holds objects that it may still be building.
-    objects, same = tee(chain.from_iterable(map(gc.get_objects, generations)))
-    return list(compress(objects, map(Tensor.__subclasscheck__, map(type, same))))
+def _young_tensors() -> list[Any] | None:
+    # One call into C: no other thread runs while this one holds tuples it may still be building.
+    young = chain.from_iterable(map(gc.get_objects, (0, 1)))
+    try:
+        return list(filter(Tensor.__instancecheck__, young))
+    except Exception:  # a proxy that cannot tell its class
+        return None
 
 
 _non_leaves = _NonLeafTensors()
@@ -60,3 +62,4 @@ def retained_grads_untouched(nodes: Container[Node]) -> Iterator[None]:
     finally:
         for tensor, grad in zip(retaining, before, strict=True):
             tensor.grad = grad
+        _non_leaves.promotions = _promotions()

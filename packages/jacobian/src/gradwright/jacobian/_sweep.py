@@ -30,7 +30,7 @@ def sweep(
     run = graph.above(nodes)
     lowest = [node for node in nodes if node not in run]
     starts = [(graph.roots[position], seed) for position, seed in seeds]
-    watcher = Watch(graph, starts) if watch else None
+    watcher = Watch(graph, starts, run.union(lowest)) if watch else None
     caller = threading.get_ident()
 
     def before(node: Node, gradients: Gradients) -> None:

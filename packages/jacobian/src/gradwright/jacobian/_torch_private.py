@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ COMPILED = "CompiledFunctionBackward"
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 SYNC_BATCH_NORM = "SyncBatchNormBackward"
 FSDP2 = "RegisterPostBackwardFunctionBackward"
+DDP_SINK = "_DDPSinkBackward"
 
 plain_tensor_calls = torch._C.DisableTorchFunctionSubclass
 
@@ -72,6 +74,48 @@ def has_company(handle: RemovableHandle) -> bool:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def communicates(node: Node, name: str) -> bool:
+    """Tell whether the backward of `node` is one of torch's collectives."""
+    home = getattr(getattr(node, "_forward_cls", None), "__module__", "")
+    collective = home.startswith(("torch.distributed.nn", "torch.distributed._functional"))
+    return collective or name == SYNC_BATCH_NORM or "c10d" in name
+
+
+def gathered_by_fsdp2(tensors: Iterable[Tensor]) -> bool:
+    """Tell whether any of `tensors` is FSDP2's temporary copy of a sharded parameter."""
+    registry = sys.modules.get("torch.distributed._composable_state")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if registry is None or fsdp is None:
+        return False
+    modules = [m for m in registry._module_state_mapping if isinstance(m, fsdp.FSDPModule)]
+    # Such a copy either stands in for the module's parameter, or has had its memory taken away.
+    installed = {id(parameter) for module in modules for parameter in module.parameters()}
+    return bool(modules) and any(
+        id(t) in installed
+        or (t.layout == torch.strided and t.numel() and not t.untyped_storage().nbytes())
+        for t in tensors
+    )
+
+
+@contextlib.contextmanager
+def ddp_kept_quiet(names: Mapping[Node, str]) -> Iterator[None]:
+    """Stop DDP with `static_graph` from taking one of our passes for its first, and reducing."""
+    sinks: list[Any] = [node for node, name in names.items() if name == DDP_SINK]
+    waiting = {
+        ddp
+        for sink in sinks
+        if getattr(ddp := sink.ddp_weakref(), "static_graph", False)
+        and not ddp._static_graph_delay_allreduce_enqueued
+    }
+    for ddp in waiting:
+        ddp._static_graph_delay_allreduce_enqueued = True
+    try:
+        yield
+    finally:
+        for ddp in waiting:
+            ddp._static_graph_delay_allreduce_enqueued = False
 
 
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:

@@ -41,10 +41,8 @@ class Site:
         Read tensors only inside `Use.rows`, since under checkpointing that recomputes them.
         """
         if name not in self._saved:  # a checkpointed tensor can be unpacked only once
-            if name == "tensors":
-                value = self.node.saved_tensors  # type: ignore[attr-defined]
-            else:
-                value = private.saved(self.node, name)
+            node: Any = self.node
+            value = node.saved_tensors if name == "tensors" else private.saved(node, name)
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, Tensor) and not is_plain(item):
                     raise private.UnreadableNodeError(

@@ -1,0 +1,276 @@
+"""The fast path is taken where objectives own their samples, and only there."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gradwright import jacobian
+from tests.jacobian.reference import FAST, Opaque, as_matrix, assert_exact, loop_rows, per_sample
+from tests.workloads import WORKLOADS
+
+pytestmark = pytest.mark.usefixtures("in_float64")
+
+
+def mlp(*widths):
+    return nn.Sequential(nn.Linear(widths[0], widths[1]), nn.Tanh(), nn.Linear(*widths[1:]))
+
+
+def paths(losses, model):
+    return {route.name: route.path for route in jacobian.explain(losses, model)}
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_workloads_are_proved(name, device):
+    workload = WORKLOADS[name](3)
+    losses = workload.losses()
+    assert assert_exact(losses, workload.model.parameters()) <= {"factors", "rows"}
+    if device.type == "cpu":
+        assert all("proved" in route.reason for route in jacobian.explain(losses))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("need_weights", [True, False])
+def test_attention_where_batch_length_and_width_coincide(batch_first, need_weights, finish):
+    attention = nn.MultiheadAttention(4, 2, dropout=0.3, batch_first=batch_first)
+    x, memory = torch.randn(4, 4, 4), torch.randn(4, 4, 4)
+    padding = torch.arange(4) > torch.arange(4)[:, None]
+    out = attention(x, x, x, key_padding_mask=padding, need_weights=need_weights)[0]
+    out = attention(out, memory, memory, need_weights=need_weights)[0]
+    losses = finish(per_sample(out if batch_first else out.transpose(0, 1)))
+    assert assert_exact(losses, attention.parameters()) <= FAST
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_recurrent_layers(kind):
+    embed, rnn = nn.Linear(3, 3), kind(3, 4, num_layers=2, bidirectional=True)
+    packed = nn.utils.rnn.pack_padded_sequence(embed(torch.randn(4, 4, 3)), [4, 3, 3, 1])
+    losses = per_sample(nn.utils.rnn.pad_packed_sequence(rnn(packed)[0], batch_first=True)[0])
+    assert_exact(losses, [*embed.parameters(), *rnn.parameters()])
+    assert set(paths(losses, embed).values()) <= FAST
+
+
+@pytest.mark.parametrize("m", [4, 12])
+def test_batch_norm_in_training_mode_makes_only_what_is_below_it_dense(m, finish):
+    model = nn.Sequential(nn.Linear(3, 5), nn.BatchNorm1d(5), nn.Linear(5, 2))
+    losses = finish(per_sample(model(torch.randn(m, 3))))
+    assert_exact(losses, model.parameters())
+    slow = [name for name, path in paths(losses, model).items() if path not in FAST]
+    assert slow == ["0.weight", "0.bias"]
+    assert "share units at AddmmBackward0" in jacobian.explain(losses, model)[0].reason
+
+
+MIXTURES = {
+    "contrastive": lambda h: F.cross_entropy(h @ h.T, torch.arange(len(h)), reduction="none"),
+    "neighbours": lambda h: (h + h.roll(1, 0)).sum(1),
+    "differences": lambda h: (h - h.roll(1, 0)).sum(1),
+    "second differences": lambda h: (h.roll(-1, 0) - 2 * h + h.roll(1, 0)).sum(1),
+    "mirror": lambda h: (h + h.flip(0)).sum(1),
+    "running sum": lambda h: h.cumsum(0).sum(1),
+    "batch mean": lambda h: h.mean().expand(len(h)),
+    "one pair": lambda h: h.sum(1) + F.pad(h[-1].sum()[None], (0, len(h) - 1)),
+    "a faint trace": lambda h: (h + 1e-9 * h.roll(1, 0)).square().sum(1),
+    "shifted by padding": lambda h: (h + F.pad(h, (0, 0, 1, -1))).sum(1),
+}
+
+
+@pytest.mark.parametrize("m", [2, 4, 16, 150])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_losses_that_share_samples(name, m):
+    model = mlp(3, 4, 2)
+    losses = Opaque.apply(MIXTURES[name](model(torch.randn(m, 3))))
+    params = list(model.parameters())
+    rows = as_matrix(loop_rows(losses, params))
+    torch.testing.assert_close(as_matrix(jacobian.jac(losses, params)), rows, rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("m", [3, 6, 40])
+def test_no_two_objectives_can_pass_for_a_third(m):
+    layer = nn.Linear(2, 1).float()
+    out = layer(torch.randn(1, 2).float()).sum()
+    for first in range(min(m, 2)):
+        for second in range(first + 1, m):
+            losses = Opaque.apply(
+                torch.zeros(m).float().index_put((torch.tensor([first, second]),), out)
+            )
+            assert jacobian.jac(losses, layer.bias, retain_graph=True)[0].nonzero()[
+                :, 0
+            ].tolist() == [first, second]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_tiny_objective_is_not_lost_behind_a_large_one(order):
+    layer = nn.Linear(3, 1).float()
+    out = layer(torch.randn(5, 3).float())
+    losses = Opaque.apply(torch.stack([out.sum(), 1e-12 * out.square().sum()][::order]))
+    expected = as_matrix(loop_rows(losses, list(layer.parameters()))).norm(dim=1)
+    torch.testing.assert_close(jacobian.row_norms(losses), expected.float(), atol=0, rtol=1e-5)
+
+
+@pytest.mark.parametrize("m", [5, 130, 300])
+def test_sorted_samples_stay_fast(m):
+    model = mlp(3, 4, 2)
+    losses = per_sample(model(torch.randn(m, 3))).sort().values
+    assert assert_exact(losses, model.parameters()) <= FAST
+
+
+def test_routing_to_experts_stays_fast_even_if_one_gets_nothing():
+    experts = nn.ModuleList(nn.Linear(3, 3) for _ in range(4))
+    tokens, choice = torch.randn(18, 3), torch.randint(3, (18,))
+    out = torch.zeros(18, 3)
+    for at, expert in enumerate(experts):
+        chosen = (choice == at).nonzero()[:, 0]
+        out = out.index_add(0, chosen, expert(tokens[chosen]))
+    assert assert_exact(per_sample(out.view(6, 9)), experts.parameters()) <= FAST
+
+
+def test_losses_with_zero_gradient_stay_fast(finish):
+    model = mlp(3, 4, 2)
+    losses = finish(per_sample(model(torch.randn(6, 3))) * torch.tensor([1, 0, 0, 1, 1, 0]))
+    assert assert_exact(losses, model.parameters()) <= FAST
+
+
+def test_a_batch_of_one():
+    model = mlp(3, 4, 2)
+    assert assert_exact(per_sample(model(torch.randn(1, 3))), model.parameters()) == {"dense"}
+
+
+@pytest.mark.parametrize(
+    "shaped",
+    [lambda y: y, lambda y: y.T, lambda y: y.view(6, 2, 2), lambda y: list(y.unbind(1))],
+    ids=["batch by tasks", "tasks by batch", "three dimensions", "a list of tasks"],
+)
+def test_several_losses_for_each_sample(shaped, finish):
+    model = mlp(3, 5, 4)
+    assert (
+        assert_exact(shaped(finish(model(torch.randn(6, 3)).square())), model.parameters()) <= FAST
+    )
+
+
+def test_outputs_of_different_lengths_from_different_batches():
+    model = mlp(3, 5, 1)
+    outputs = [model(torch.randn(7, 3)), model(torch.randn(4, 3)).square()]
+    assert assert_exact(outputs, model.parameters()) <= FAST
+
+
+def test_a_physics_informed_residual(finish):
+    model, x = mlp(2, 6, 1), torch.randn(5, 2, requires_grad=True)
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    (bend,) = torch.autograd.grad(slope[:, 0].sum(), x, create_graph=True)
+    losses = finish((bend[:, 0] + slope[:, 1] - model(x)[:, 0]).square())
+    assert assert_exact(losses, model.parameters()) <= FAST
+    assert len(jacobian.explain(losses)) == 4  # the points are not among the default inputs
+
+
+def test_a_regulariser_shared_by_all_losses_stays_fast():
+    model = mlp(3, 4, 2)
+    losses = per_sample(model(torch.randn(5, 3))) + model[0].weight.square().sum()
+    assert assert_exact(losses, model.parameters()) <= FAST
+
+
+@pytest.mark.parametrize("shaped", [list, torch.stack])
+def test_a_few_tasks_take_one_pass_each(shaped):
+    trunk, passes = mlp(3, 4, 3), []
+    features = trunk(torch.randn(6, 3))
+    features.register_hook(passes.append)
+    jacobian.gramian(shaped([features[:, task].square().mean() for task in range(3)]))
+    assert len(passes) == 3
+
+
+class Guided(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent.relu()
+
+
+def rescale_behind_autograds_back(gradient):
+    gradient.data.div_(gradient.norm())
+
+
+HOOKS = {
+    "clamp": lambda g: g.clamp(-0.05, 0.05),
+    "sign": torch.sign,
+    "normalise": lambda g: g / g.norm(),
+    "clip if large": lambda g: g if g.norm() < 0.1 else 0.1 * g / g.norm(),
+    "in place": lambda g: g.div_(g.norm()),
+    "through data": rescale_behind_autograds_back,
+    "roll": lambda g: g.roll(1, 0),
+    "centre": lambda g: g - g.mean(0),
+}
+
+
+@pytest.mark.parametrize("place", ["site", "branching", "losses", "transpose", "parameter"])
+@pytest.mark.parametrize("name", HOOKS)
+@pytest.mark.parametrize("m", [5, 10])
+def test_hooks_apply_to_each_row(name, place, m):
+    first, second = nn.Linear(3, 4), nn.Linear(4, 4)
+    transposed = second.weight.t()
+    site = first(torch.randn(m, 3))
+    branching = site.tanh()
+    losses = per_sample(branching @ transposed + branching)
+    tensors = {"site": site, "branching": branching, "losses": losses, "transpose": transposed}
+    tensors.get(place, second.weight).register_hook(HOOKS[name])
+    assert_exact(losses, [*first.parameters(), second.weight])
+
+
+@pytest.mark.parametrize("kind", ["register_hook", "register_prehook"])
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_node_hooks_apply_to_each_row(kind, place):
+    model, nodes = mlp(3, 4, 2), []
+    hidden = torch.randn(5, 3)
+    for layer in model:
+        hidden = layer(hidden)
+        nodes.append(hidden.grad_fn)
+    getattr(nodes[place], kind)(
+        lambda grads, *_: tuple(g if g is None else g / g.norm() for g in grads)
+    )
+    assert_exact(per_sample(hidden), model.parameters())
+
+
+@pytest.mark.parametrize("name", ["roll", "average"])
+def test_a_hook_that_leaves_the_summed_gradient_as_it_is(name):
+    layer = nn.Linear(3, 4)
+    hidden = layer(torch.randn(5, 3))
+    hidden.register_hook(HOOKS.get(name, lambda g: g.mean(0).expand_as(g)))
+    assert_exact((hidden + 2 * hidden).sum(1), layer.parameters())
+
+
+def test_a_pruning_hook_keeps_its_parameter_off_the_dense_path():
+    model = mlp(3, 4, 2)
+    mask = torch.rand(4, 3) < 0.5
+    model[0].weight.register_hook(lambda g: g * mask)
+    assert assert_exact(per_sample(model(torch.randn(5, 3))), model.parameters()) <= FAST
+
+
+def test_a_linear_hook_stays_fast():
+    model = mlp(3, 4, 2)
+    out = model(torch.randn(5, 3))
+    out.register_hook(lambda g: 3 * g)
+    assert assert_exact(per_sample(out), model.parameters()) <= FAST
+
+
+def test_a_hook_that_objects_to_large_gradients_is_served():
+    def guard(gradient):
+        assert gradient.abs().max() < 1e3
+
+    model = mlp(3, 4, 2)
+    out = model(torch.randn(5, 3))
+    out.register_hook(guard)
+    assert assert_exact(per_sample(out), model.parameters()) == {"dense"}
+
+
+def test_guided_backpropagation():
+    model = mlp(3, 4, 2)
+    losses = Guided.apply(model(torch.randn(6, 3))).sin().sum(1)
+    assert assert_exact(losses, model.parameters()) == {"dense"}
+
+
+def test_a_cotangent_that_is_overwritten_further_down():
+    layer, bias = nn.Linear(3, 4), nn.Parameter(torch.randn(4))
+    hidden = layer(torch.randn(5, 3)).clone()
+    hidden.register_hook(lambda g: g.mul_(2))
+    assert_exact(per_sample(hidden + bias), [*layer.parameters(), bias])

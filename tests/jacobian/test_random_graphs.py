@@ -1,0 +1,88 @@
+"""Random compositions, with sizes that coincide, against the loop."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.jacobian.reference import FAST, Opaque, assert_exact
+
+pytestmark = pytest.mark.usefixtures("in_float64")
+
+# Every step maps a cube [batch, n, n] with batch == n to another. w is [n, n] and b is [n].
+KEEP_SAMPLES = [
+    lambda h, w, b: F.linear(h, w, b),
+    lambda h, w, b: h @ w,
+    lambda h, w, b: F.linear(h.transpose(0, 1), w).transpose(0, 1),
+    lambda h, w, b: torch.einsum("bij,ik->bkj", h, w),
+    lambda h, w, b: F.conv1d(h, w[:, :, None], b),
+    lambda h, w, b: F.layer_norm(h, b.shape, b, b),
+    lambda h, w, b: F.group_norm(h, 1, b, b),
+    lambda h, w, b: h * b[:, None] + w,
+    lambda h, w, b: F.linear(h, w * b),
+    lambda h, w, b: h + F.embedding(torch.randint(len(b), h.shape[:2]), w),
+    lambda h, w, b: F.scaled_dot_product_attention(h, h @ w, h),
+    lambda h, w, b: h.permute(2, 0, 1).softmax(0).permute(1, 0, 2),
+    lambda h, w, b: torch.stack(h.unbind(-1)[::-1], 1) + h.mean(-2)[:, None],
+    lambda h, w, b: torch.cat([h[:, 1:], h[:, :1]], 1),
+    lambda h, w, b: F.dropout(h, 0.3),
+    lambda h, w, b: h[torch.randperm(len(h))],
+    lambda h, w, b: Opaque.apply(h),
+    lambda h, w, b: (h @ w).relu_(),
+]
+MOVE_OR_MIX = [
+    lambda h, w, b: h.transpose(0, 1),
+    lambda h, w, b: h.permute(1, 2, 0),
+    lambda h, w, b: h.transpose(0, 2).reshape(-1).view(h.shape),
+    lambda h, w, b: h.reshape(2, -1).T.reshape(h.shape) if len(h) % 2 == 0 else h.flip(0),
+    lambda h, w, b: h + h.roll(1, 0),
+    lambda h, w, b: h + h.transpose(0, 1),
+    lambda h, w, b: h - h.mean(0),
+    lambda h, w, b: h + h[0],
+    lambda h, w, b: h.softmax(0),
+    lambda h, w, b: h.cumsum(-3),
+    lambda h, w, b: torch.cat([h[1:], h[:1]]),
+    lambda h, w, b: h[torch.randint(len(h), (len(h),))],
+    lambda h, w, b: h.flatten(0, 1)[torch.randperm(len(h) ** 2)].view(h.shape),
+    lambda h, w, b: torch.einsum("bij,bk->kij", h, w),
+    lambda h, w, b: F.batch_norm(h, None, None, b, b, training=True, eps=0.1),
+    lambda h, w, b: h + h[0] @ w,
+    lambda h, w, b: h @ (h.mean(0) * b),
+    lambda h, w, b: h * b[:, None, None],
+    lambda h, w, b: F.avg_pool2d(h, 3, 1, 1),
+    lambda h, w, b: h.gather(0, torch.randint(len(h), h.shape)),
+]
+PER_SAMPLE = [lambda h: h.sum((1, 2)), lambda h: h.mean(2), lambda h: list(h[:, 0].unbind(1))]
+OTHERWISE = [lambda h: h.sum((0, 2)), lambda h: h[0], lambda h: [h.sum(), h[:, 0, 0]]]
+
+
+def programs(steps, endings):
+    step = st.tuples(st.integers(0, len(steps) - 1), st.integers(0, 2), st.integers(0, 2))
+    return st.tuples(
+        st.integers(2, 4), st.lists(step, min_size=1, max_size=6), st.integers(0, len(endings) - 1)
+    )
+
+
+def run(program, steps, endings):
+    n, chosen, ending = program
+    torch.manual_seed(n)
+    weights = [nn.Parameter(torch.randn(n, n)) for _ in range(3)]
+    biases = [nn.Parameter(torch.randn(n)) for _ in range(3)]
+    hidden = F.linear(torch.randn(n, n, n), weights[0])
+    for step, w, b in chosen:
+        hidden = steps[step](hidden, weights[w], biases[b]).sin()
+    return assert_exact(endings[ending](hidden), weights + biases, tolerance=1e-9)
+
+
+@settings(max_examples=60)
+@given(programs(KEEP_SAMPLES, PER_SAMPLE))
+def test_graphs_that_keep_samples_apart_are_exact_and_fast(program):
+    assert run(program, KEEP_SAMPLES, PER_SAMPLE) <= FAST | {"unused"}
+
+
+@settings(max_examples=150)
+@given(programs(KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE))
+def test_any_graph_is_exact(program):
+    run(program, KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE)

@@ -1,0 +1,211 @@
+"""Each site rule gives the loop's rows, on the fast path."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+from gradwright import jacobian
+from gradwright.jacobian import sites
+from gradwright.jacobian.sites import _normalization, _registry
+from tests.jacobian.reference import (
+    FAST,
+    as_matrix,
+    assert_exact,
+    assert_near,
+    loop_rows,
+    per_sample,
+)
+
+pytestmark = pytest.mark.usefixtures("in_float64")
+
+BATCH = 4
+LAYERS = {
+    "linear": (lambda: nn.Linear(9, 7), (9,)),
+    "linear over tokens": (lambda: nn.Linear(9, 7), (3, 9)),
+    "linear over many tokens": (lambda: nn.Linear(3, 2, bias=False), (4, 5, 3)),
+    "conv1d": (lambda: nn.Conv1d(3, 4, 3, stride=2, padding=2, dilation=2), (3, 11)),
+    "conv2d": (lambda: nn.Conv2d(2, 3, (3, 2), stride=(1, 2), padding=(0, 1)), (2, 5, 6)),
+    "conv2d wide": (lambda: nn.Conv2d(8, 20, 3, stride=2, padding=1), (8, 4, 3)),
+    "conv2d grouped": (lambda: nn.Conv2d(16, 24, 2, groups=2, dilation=2), (16, 4, 4)),
+    "conv2d depthwise": (lambda: nn.Conv2d(3, 6, 3, groups=3, stride=2), (3, 7, 6)),
+    "conv2d same": (lambda: nn.Conv2d(2, 2, 3, padding="same", padding_mode="reflect"), (2, 4, 4)),
+    "conv3d": (lambda: nn.Conv3d(8, 3, (1, 2, 3), padding=(1, 0, 1)), (8, 2, 3, 4)),
+    "transposed1d": (lambda: nn.ConvTranspose1d(4, 6, 3, 2, 1, 1, groups=2), (4, 5)),
+    "transposed2d": (lambda: nn.ConvTranspose2d(12, 8, 2, 1, 0, 1, dilation=2), (12, 2, 3)),
+    "transposed3d": (lambda: nn.ConvTranspose3d(2, 3, 2, stride=(1, 2, 3)), (2, 2, 2, 2)),
+    "layer norm": (lambda: nn.LayerNorm((3, 5)), (2, 3, 5)),
+    "group norm": (lambda: nn.GroupNorm(2, 6), (6, 3, 2)),
+    "instance norm": (lambda: nn.InstanceNorm1d(3, affine=True), (3, 5)),
+    "rms norm": (lambda: nn.RMSNorm(5), (3, 5)),
+    "batch norm in eval mode": (lambda: nn.BatchNorm2d(3).eval(), (3, 2, 2)),
+    "batch norm in training mode": (lambda: nn.BatchNorm1d(3), (3,)),
+    "weight norm": (lambda: parametrizations.weight_norm(nn.Linear(5, 3)), (5,)),
+    "spectral norm": (lambda: parametrizations.spectral_norm(nn.Conv1d(2, 3, 2)), (2, 4)),
+    "pruned": (lambda: prune.random_unstructured(nn.Linear(5, 3), "weight", 0.5), (5,)),
+    "gru": (lambda: GRU(3, 4, batch_first=True), (5, 3)),
+}
+
+
+class GRU(nn.GRU):
+    def forward(self, x):
+        with torch.backends.cudnn.flags(enabled=False):
+            return super().forward(x)[0]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers(name, finish, device):
+    if name == "gru" and device.type != "cpu":
+        pytest.skip("CUDA fuses the GRU cell, which has no rule")
+    make, shape = LAYERS[name]
+    layer = make()
+    with torch.no_grad():
+        for tensor in (*layer.parameters(), *filter(torch.is_floating_point, layer.buffers())):
+            tensor += torch.rand_like(tensor) / 5
+    losses = finish(per_sample(layer(torch.randn(BATCH, *shape))))
+    assert assert_exact(losses, layer.parameters()) <= FAST
+
+
+def indices(*shape):
+    return torch.randint(6, shape)
+
+
+FUNCTIONS = {
+    "weight on the left": ([(7, 5)], lambda x, w: (w @ x[:, 0].T).T),
+    "addmm with scales": (
+        [(1, 7), (5, 7)],
+        lambda x, b, w: torch.addmm(b, x[:, 0], w, beta=0.5, alpha=-3),
+    ),
+    "vector": ([(5,)], lambda x, w: x @ w),
+    "einsum": ([(7, 5)], lambda x, w: torch.einsum("bti,oi->bto", x, w)),
+    "einsum by head": ([(7, 3, 5)], lambda x, w: torch.einsum("bhi,ohi->bho", x, w)),
+    "einsum from the left": ([(2, 7, 5)], lambda x, w: torch.einsum("hoi,bti->btho", w, x)),
+    "bmm with an expanded weight": ([(5, 7)], lambda x, w: x.bmm(w.expand(BATCH, 5, 7))),
+    "broadcast add": ([(3, 1), (5,)], lambda x, a, b: torch.add(a + x, b, alpha=2)),
+    "broadcast sub": ([(3, 5), (5,)], lambda x, a, b: torch.sub(a - x, b, alpha=2)),
+    "broadcast mul": ([(), (1, 3, 1)], lambda x, a, b: a * x * b),
+    "broadcast div": ([(5,), ()], lambda x, a, b: a / x.exp() / b.exp()),
+    "class token": ([(1, 1, 5)], lambda x, c: torch.cat([c.expand(BATCH, 1, 5), x], 1).cumsum(1)),
+    "lora": ([(7, 5), (7, 2), (2, 5)], lambda x, w, b, a: F.linear(x, w + 0.5 * (b @ a))),
+    "dora": (
+        [(7, 2), (2, 5), (7, 1)],
+        lambda x, b, a, g: F.linear(x, g * F.normalize(1 + b @ a, dim=1)),
+    ),
+    "slices of a weight": ([(10, 5)], lambda x, w: F.linear(F.linear(x, w[:5]).sin(), w[5:])),
+    "called twice": ([(5, 5)], lambda x, w: F.linear(F.linear(x[:, 0], w).sin(), w)),
+    "tied with its transpose": ([(9, 5)], lambda x, w: F.linear(x[:, 0], w).sin() @ w),
+    "tied in two shapes": ([(10, 5)], lambda x, w: F.linear(x[:, 0], w).sin() @ w.view(5, 10).T),
+    "tied to an elementwise use": ([(3, 5)], lambda x, w: F.linear(x * w, w)),
+    "embedding": ([(6, 5)], lambda x, w: F.embedding(indices(BATCH, 3), w) * x),
+    "embedding of many tokens": ([(6, 2)], lambda x, w: F.embedding(indices(BATCH, 40), w)),
+    "embedding with padding": ([(6, 5)], lambda x, w: F.embedding(indices(BATCH, 4), w, 0)),
+    "sparse embedding": ([(6, 5)], lambda x, w: F.embedding(indices(BATCH, 3), w, sparse=True)),
+    "index_select": ([(6, 2, 3)], lambda x, w: w.index_select(0, indices(BATCH))),
+    "position embedding": ([(6, 5)], lambda x, w: x + F.embedding(torch.arange(3)[None], w)),
+    "embedding tied to the head": (
+        [(30, 20)],
+        lambda x, w: F.linear(F.embedding(indices(BATCH, 3), w).sin(), w) / 9,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_functional_uses(name, finish):
+    shapes, function = FUNCTIONS[name]
+    params = [nn.Parameter(torch.randn(shape) / 2) for shape in shapes]
+    losses = finish(per_sample(function(torch.randn(BATCH, 3, 5), *params)))
+    assert assert_exact(losses, params) <= FAST
+
+
+@pytest.mark.parametrize("name", ["called twice", "tied with its transpose"])
+def test_tied_weights_stay_factored(name):
+    (shape,), function = FUNCTIONS[name]
+    losses = per_sample(function(torch.randn(BATCH, 3, 5), nn.Parameter(torch.randn(shape))))
+    assert [route.path for route in jacobian.explain(losses)] == ["factors"]
+
+
+@pytest.mark.parametrize(("batch", "tokens", "width"), [(40, 5, 48), (9, 30, 96), (20, 20, 300)])
+def test_gramians_in_several_strips_and_tiles(batch, tokens, width):
+    model = nn.Sequential(nn.Embedding(50, width), nn.Linear(width, width))
+    losses = per_sample(model(torch.randint(50, (batch, tokens))))
+    assert "factors" in assert_exact(losses, model.parameters())
+
+
+def test_channels_last_parameters_get_gradients_with_their_strides(finish):
+    model = nn.Sequential(nn.Conv2d(3, 8, 2), nn.GroupNorm(2, 8), nn.Conv2d(8, 16, 2))
+    model.to(memory_format=torch.channels_last)
+    x = torch.randn(BATCH, 3, 4, 4).contiguous(memory_format=torch.channels_last)
+    assert assert_exact(finish(per_sample(model(x))), model.parameters()) <= FAST
+    assert all(p.grad.stride() == p.stride() for p in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: F.embedding(indices(BATCH, 3), w, scale_grad_by_freq=True),
+        lambda w: torch.randn(BATCH, 6).relu().to_sparse() @ w,
+        lambda w: torch.maximum(torch.randn(BATCH, 6, 5), w),
+    ],
+    ids=["scaled by frequency", "sparse activation", "no rule"],
+)
+def test_what_no_rule_covers_is_dense(function):
+    weight = nn.Parameter(torch.randn(6, 5))
+    assert assert_exact(per_sample(function(weight)), [weight]) == {"dense"}
+
+
+def test_fused_rms_norm_rule_on_what_that_node_saves():
+    # Only CUDA makes this node, so the rule is given a stand-in with the same saved names.
+    x, weight, cotangent = torch.randn(4, 3, 5), nn.Parameter(torch.randn(5)), torch.randn(4, 3, 5)
+    saved = {"input": x, "normalized_shape": (5,), "result1": x.square().mean(2).rsqrt()}
+    assert all(hasattr(torch._C._functions.FusedRmsNormBackward0, f"_saved_{k}") for k in saved)
+    site = type("StandIn", (), {"shape": x.shape, "saved": saved.get})
+    use = _normalization.fused_rms_norm(site, 1)
+    assert list(use.dims) == [0, 1]
+    losses = (F.rms_norm(x, (5,), weight, eps=0) * cotangent).sum((1, 2))
+    assert_near(use.rows(cotangent, lambda t: t), as_matrix(loop_rows(losses, [weight])))
+
+
+class Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return None, ctx.saved_tensors[0].T @ cotangent
+
+
+@pytest.fixture
+def projected():
+    weight = nn.Parameter(torch.randn(5, 7))
+    yield per_sample(Project.apply(torch.randn(BATCH, 5), weight)), [weight]
+    _registry.RULES.pop("ProjectBackward", None)
+
+
+def test_a_registered_rule_puts_a_function_on_the_fast_path(projected):
+    assert assert_exact(*projected) == {"dense"}
+
+    @sites.register_rule("ProjectBackward")
+    def rule(site, slot):
+        def rows(cotangent, arrange):
+            return sites.Outer(arrange(site.saved("tensors")[0])[:, :, None], cotangent[:, :, None])
+
+        return sites.Use([0], rows)
+
+    assert assert_exact(*projected) == {"factors"}
+
+
+def test_a_rule_that_returns_the_wrong_shape_is_named(projected):
+    sites.register_rule("ProjectBackward")(lambda site, slot: sites.Use([0], lambda g, _: g))
+    with pytest.raises(RuntimeError, match=r"ProjectBackward returned rows of shape \(4, 1, 7\)"):
+        jacobian.gramian(*projected)
+
+
+def test_a_rule_that_reads_what_the_node_lacks_falls_back(projected):
+    sites.register_rule("ProjectBackward")(
+        lambda site, _: sites.Use([0], lambda *_: site.saved("a"))
+    )
+    assert assert_exact(*projected) == {"dense"}
+    assert "has not saved `a`" in jacobian.explain(*projected)[0].reason
