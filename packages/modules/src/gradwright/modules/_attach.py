@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._attention import ProjectingForward, is_never_called
 from ._rule import BackwardModule, Rule, RuleState, bind
 from ._state import memo_of
 
@@ -67,6 +68,8 @@ class Attachment:
 
     def _beneath(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run the forward pass that the module had before this attachment."""
+        if isinstance(self._previous, ProjectingForward):
+            return ProjectingForward(module)(*args, **kwargs)  # type: ignore[arg-type]
         if self._previous is not None:
             return self._previous(*args, **kwargs)
         if self._is_method:
@@ -97,7 +100,20 @@ def attach(module: nn.Module, rule: Rule) -> Attachment:
 
     Returns:
         A handle, whose `remove()` leaves the module as it was.
+
+    Raises:
+        ValueError: For the `out_proj` of an `nn.MultiheadAttention`, which needs `override`.
     """
+    if is_never_called(module):
+        raise ValueError(
+            "`module` is the `out_proj` of an nn.MultiheadAttention, which never calls it, so the "
+            "rule would not act; use `override(attention, {'out_proj': rule})`, or attach the rule "
+            "to the attention"
+        )
+    return _attach(module, rule)
+
+
+def _attach(module: nn.Module, rule: Rule) -> Attachment:
     if not isinstance(module, nn.Module):
         raise TypeError(f"`module` must be an nn.Module, got {type(module).__name__}")
     if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
@@ -127,7 +143,7 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[str, 
         The rules in force, by module name.
 
     Raises:
-        ValueError: If a key matches nothing.
+        ValueError: If a key matches nothing, or an `out_proj` that its attention may never call.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}")
@@ -149,11 +165,53 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[str, 
             )
         chosen.update({module: (name, rule) for name, module in reversed(matches)})
     with ExitStack() as stack:
+        called = set()
+        for name, module in modules:
+            if isinstance(module, nn.MultiheadAttention) and module.out_proj in chosen:
+                stack.enter_context(_projecting(name, module))
+                called.add(module.out_proj)
         yield {
-            name: stack.enter_context(attach(module, _copy(chosen[module][1]))).rule
+            name: stack.enter_context(
+                (_attach if module in called else attach)(module, _copy(chosen[module][1]))
+            ).rule
             for name, module in modules
             if module in chosen and chosen[module][0] == name
         }
+
+
+@contextmanager
+def _projecting(name: str, attention: nn.MultiheadAttention) -> Iterator[None]:
+    """Have `attention` call its `out_proj`, beneath any rules that it has itself."""
+    store, key = _beneath_all(attention)
+    if isinstance(store.get(key), ProjectingForward):
+        yield
+        return
+    if type(attention).forward is not nn.MultiheadAttention.forward or store.get(key) is not None:
+        if is_never_called(attention.out_proj):
+            raise ValueError(
+                f"`rules` matches the `out_proj` of {name!r}, an attention with a forward pass of "
+                "its own that may never call it; leave it out, or make it an nn.Linear that "
+                "forward calls"
+            )
+        yield
+        return
+    projecting = store[key] = ProjectingForward(attention)
+    try:
+        yield
+    finally:
+        store, key = _beneath_all(attention)
+        if store.get(key) is projecting:
+            store[key] = None
+            if store is vars(attention):
+                del store[key]
+
+
+def _beneath_all(module: nn.Module) -> tuple[dict[str, Any], str]:
+    """Where the instance's own `forward` is kept, or would be, under its attachments."""
+    store, key = vars(module), "forward"
+    while isinstance(store.get(key), Attachment):
+        store, key = vars(store[key]), "_previous"
+    return store, key
 
 
 def _matches(key: Any, name: str, module: nn.Module) -> bool:
