@@ -11,13 +11,16 @@ from torch.compiler import is_dynamo_compiling
 from . import _nests, _nodes
 from ._call import Call, describe
 from ._nests import Slot
-from ._reach import only_from, reached
+from ._reach import UNHELD, Stops, only_from, reached, stops_at, stray_among
 from ._shortcut import Shortcut
 from ._state import SETTINGS, Place, differentiable, memo_of, owners_of, parametrized, survey
 from ._substitution import Substitution
 from ._torch_private import (
     BUFFERS,
     PARAMETERS,
+    ask_of_fakes,
+    func_levels,
+    has_tangent,
     in_any_autocast,
     in_forward_mode,
     in_func_transform,
@@ -76,9 +79,7 @@ def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any
         raise late_mutation(rule, call.layer)
     if type(y) is Tensor and y.is_floating_point() and shortcut.holds():
         if rule._link is not None and not only_from(y, x):
-            stray = reached([y], {0: x})[1]
-            if stray is not None:
-                raise stray_source(rule, call.layer, stray)
+            refuse_stray(rule, call.layer, stray_among([y], [x]))
         y = y.detach()
         return shortcut.apply((shortcut, call, y.clone() if share_memory(y, x) else y), x)
     # Forward did something new: finish as the general path would have.
@@ -301,6 +302,14 @@ class _EagerForward(_Forward):
                 self.used[slot] = alias(tensor)
                 self.used[slot].__dict__ = tensor.__dict__
                 self.entries[slot] = None
+        # A true gradient stops at forward's own alias or copy, so nothing may go around that.
+        self.stops = stops_at(
+            {
+                slot: self.used[slot] if slot in self.entries else tensor
+                for slot, tensor in enumerate(self.tensors)
+                if tensor.requires_grad
+            }
+        )
 
     def kept_slot(self, tensor: Tensor) -> int:
         slot = self.slots[tensor]
@@ -326,10 +335,8 @@ class _EagerForward(_Forward):
         doubtful -= {slot for place, slot in self.places if place[1] == PARAMETERS}
         found: set[int] = set()
         if self.rule._link is not None or doubtful or self.sources:
-            sources = {s: tensors[s] if s in self.copies else self.used[s] for s in candidates}
-            found, stray = reached(outputs, sources)
-            if stray is not None and self.rule._link is not None:
-                raise stray_source(self.rule, self.layer, stray)
+            found, stray = reached(outputs, self.stops)
+            refuse_stray(self.rule, self.layer, stray)
         unused = doubtful - found
         call.defaults = [slot for slot in call.defaults if slot in found or slot < self.arguments]
         if unused:
@@ -390,9 +397,19 @@ class _TransformedForward(_Forward):
         self.copy_arguments([slot for slot in range(self.arguments) if self.varies(slot)])
         self.replay = None
         self.initial: dict[int, Tensor] = {}
-        if self.sources:
+        self.stops: Stops = {}
+        attached = self.rule._link is not None
+        if attached:
+            for slot in self.sources:
+                tensor = self.tensors[slot]
+                if slot >= self.arguments and any(t.requires_grad for t in func_levels(tensor)):
+                    self.used[slot] = alias(tensor)  # to tell it from a use through a closure
+                    self.used[slot].__dict__ = tensor.__dict__
+            self.stops = stops_at(dict(enumerate(self.used)))
+        if self.sources or (attached and in_forward_mode()):
             arguments = (self.call.args, self.call.kwargs)
-            device = self.tensors[self.sources[0]].device
+            devices = [self.tensors[slot].device for slot in (*self.sources, *self.copies)]
+            device = devices[0] if devices else torch.device("cpu")
             forward = self.rule._replayable()._call_impl_forward
             self.replay = Replay(forward, arguments, self.owners, self.places, device)
             self.replay.settings = [(p, v) for p, v in self.before if type(v) in SETTINGS]
@@ -407,15 +424,29 @@ class _TransformedForward(_Forward):
         return slot
 
     def edges(self, outputs: list[Tensor]) -> list[int]:
+        if self.rule._link is not None:
+            refuse_stray(self.rule, self.layer, reached(outputs, self.stops)[1])
+            refuse_stray(self.rule, self.layer, self.stray_tangent(outputs))
         state = {slot for _, template in self.call.values for slot in _nests.slots(template)}
         self.needed = {*range(self.arguments), *state}
         if self.replay is not None:
             self.needed.update(range(len(self.used)))
         return [slot for slot in range(len(self.used)) if slot in self.needed and self.varies(slot)]
 
+    def stray_tangent(self, outputs: list[Tensor]) -> str | None:
+        """Tangents leave no graph, so see if one is left when forward is given none."""
+        if self.replay is None or not in_forward_mode() or not any(map(has_tangent, outputs)):
+            return None
+        table = [self.initial.get(s, self.tensors[s]).detach() for s in range(len(self.used))]
+        results = _nests.leaves(self.replay.run(table))
+        if any(differentiable(result) and has_tangent(result) for result in results):
+            return f"a tensor that has a tangent, but {UNHELD}"
+        return None
+
     def connect(self, outputs: list[Tensor], first: int) -> Sequence[Tensor]:
         call = self.call
         if self.replay is not None:
+            self.replay.culprit, self.replay.first = describe(self.rule, self.layer), first
             self.replay.outputs = [slot - first for slot in call.outputs]
             call.true_vjp = self.replay
         table = [self.initial.get(slot, tensor) for slot, tensor in enumerate(self.tensors)]
@@ -451,17 +482,20 @@ class _TracedForward(_Forward):
         for slot in self.sources:
             if slot < self.arguments:
                 self.used[slot] = self.used[slot].clone()
+        copied = [slot for slot in arguments if self.varies(slot) or self.inplace]
+        self.versions = {slot: ask_of_fakes(_versions, [self.used[slot]], []) for slot in copied}
 
     def record_state(self) -> None:
         self.call.values = [(place, Slot(self.slot(value))) for place, value in self.evaluated]
 
     def mutated(self) -> list[int]:
-        if not self.inplace:
-            return []
-        results = self.tensors[len(self.used) :]
-        return [s for s in range(self.arguments) if any(y is self.used[s] for y in results)]
+        now = {slot: ask_of_fakes(_versions, [self.used[slot]], []) for slot in self.versions}
+        return [slot for slot, was in self.versions.items() if now[slot] != was]
 
     def edges(self, outputs: list[Tensor]) -> list[int]:
+        if self.rule._link is not None:
+            sources = [self.entries.get(s, self.tensors[s]) for s in range(len(self.used))]
+            refuse_stray(self.rule, self.layer, ask_of_fakes(stray_among, outputs, sources))
         replaced = [
             slot
             for (owner, store, name), slot in self.places
@@ -484,6 +518,10 @@ class _TracedForward(_Forward):
             (call, table), *[table[s] for s in call.edges]
         )
         return ruled
+
+
+def _versions(*groups: list[Tensor]) -> str:
+    return str([version(tensor) for group in groups for tensor in group])
 
 
 def _fields(value: object) -> list[Any]:
@@ -512,5 +550,7 @@ def late_mutation(rule: "BackwardModule", layer: object) -> RuntimeError:
     )
 
 
-def stray_source(rule: "BackwardModule", layer: object, stray: str) -> RuntimeError:
-    return RuntimeError(f"the forward pass under {describe(rule, layer)} uses {stray}")
+def refuse_stray(rule: "BackwardModule", layer: object, stray: str | None) -> None:
+    """An attached rule promises true gradients, which its node can give to its inputs only."""
+    if stray is not None and rule._link is not None:
+        raise RuntimeError(f"the forward pass under {describe(rule, layer)} uses {stray}")

@@ -8,12 +8,13 @@ from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import Function
+from torch.autograd import Function, forward_ad
 
 from ._backward import BackwardPass
 from ._call import Call, describe
 from ._jvp import push_forward
-from ._torch_private import backward_keeps_graph, inline_or_eager
+from ._state import differentiable
+from ._torch_private import backward_keeps_graph, enable_forward_mode, inline_or_eager
 
 
 def _table(call: Call, saved: Sequence[Tensor]) -> list[Any]:
@@ -89,8 +90,14 @@ class Transformed(Function):
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         call = ctx.call
-        tensors = _table(call, ctx.saved_tensors)
-        return tuple(push_forward(call, tensors, [tangents[slot] for slot in call.edges]))
+        # torch turns forward mode off here, so an outer `jvp` would take all this for constant.
+        with enable_forward_mode():
+            tensors = _table(call, [_primal(tensor) for tensor in ctx.saved_tensors])
+            return tuple(push_forward(call, tensors, [tangents[slot] for slot in call.edges]))
+
+
+def _primal(tensor: Tensor) -> Tensor:
+    return forward_ad.unpack_dual(tensor, level=0).primal if differentiable(tensor) else tensor
 
 
 class Traced(Function):

@@ -5,29 +5,41 @@ from typing import Any
 
 from torch import Tensor
 
+from ._torch_private import func_levels
 
-def reached(outputs: Sequence[Tensor], sources: dict[int, Tensor]) -> tuple[set[int], str | None]:
-    """Walk back from `outputs` as far as `sources`, which are keyed by slot.
+# Where tensors stand in the graph, and the slots that they fill.
+Stops = dict[Any, list[int]]
+
+UNHELD = (
+    "that is neither an argument nor held by the layer; pass it as an argument or register it "
+    "(lazy modules must be initialised first)"
+)
+
+
+def stops_at(sources: dict[int, Tensor]) -> Stops:
+    """Note where `sources`, keyed by slot, stand now: a change in place would move them."""
+    stops: Stops = {}
+    for slot, tensor in sources.items():
+        for level in func_levels(tensor):
+            stops.setdefault(_key(level), []).append(slot)
+    return stops
+
+
+def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | None]:
+    """Walk back from `outputs` as far as `stops`, in the graph of each `torch.func` level.
 
     Returns the slots that were met, and a description of anything else that was.
     """
-    stops: dict[Any, list[int]] = {}
-    for slot, tensor in sources.items():
-        stops.setdefault(_key(tensor), []).append(slot)
     found: set[int] = set()
     stray = None
     seen = set()
-    pending = [_key(output) for output in outputs if output.requires_grad]
+    pending = [_key(y) for output in outputs for y in func_levels(output) if y.requires_grad]
     while pending:
         key = pending.pop()
         if key in stops:
             found.update(stops[key])
         elif isinstance(key, Tensor):
-            stray = (
-                f"a tensor of shape {tuple(key.shape)} that requires a gradient, but that is "
-                "neither an argument nor held by the layer; pass it as an argument or register "
-                "it (lazy modules must be initialised first)"
-            )
+            stray = f"a tensor of shape {tuple(key.shape)} that requires a gradient, but {UNHELD}"
         elif key[0] not in seen:
             seen.add(key[0])
             if key[0].name() == "CheckpointFunctionBackward":
@@ -48,8 +60,13 @@ def only_from(y: Tensor, x: Tensor) -> bool:
     edges = y.grad_fn.next_functions
     if len(edges) != 1:
         return False
-    node = edges[0][0]
-    return node is x.grad_fn or getattr(node, "variable", None) is x
+    node, number = edges[0]
+    return number == x.output_nr if node is x.grad_fn else getattr(node, "variable", None) is x
+
+
+def stray_among(outputs: list[Tensor], sources: list[Tensor]) -> str | None:
+    """What `reached` finds besides `sources`."""
+    return reached(outputs, stops_at(dict(enumerate(sources))))[1]
 
 
 def _key(tensor: Tensor) -> Any:

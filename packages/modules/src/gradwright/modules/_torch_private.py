@@ -1,11 +1,13 @@
 """Every private torch name that this package relies on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._functorch.eager_transforms import _autograd_grad
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
@@ -30,6 +32,11 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def enable_forward_mode() -> AbstractContextManager[Any]:
+    """Undo torch's turning forward mode off inside a Function's `jvp`."""
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
 def _exporting_flag() -> bool:
     return torch.compiler._is_exporting_flag
 
@@ -40,6 +47,8 @@ is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13" else _
 
 def version(tensor: Tensor) -> int:
     """The count of in-place changes; inference tensors keep none."""
+    while is_func_wrapper(tensor):  # a batched tensor leaves the counting to what it wraps
+        tensor = _core._functorch.get_unwrapped(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -72,6 +81,43 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 is_func_wrapper: Callable[[Tensor], bool] = _core._functorch.is_functorch_wrapped_tensor
 
 
+def func_levels(tensor: Tensor) -> list[Tensor]:
+    """`tensor`, then what each `torch.func` wrapper holds. Each has a graph of its own."""
+    levels = [tensor]
+    while is_func_wrapper(levels[-1]):
+        levels.append(_core._functorch.get_unwrapped(levels[-1]))
+    return levels
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether any running forward-mode pass, however far out, has a tangent for `tensor`."""
+    functorch = _core._functorch
+    innermost = functorch.peek_interpreter_stack()
+    if innermost is None or innermost.key() == functorch.TransformType.Jvp:
+        found = forward_ad.unpack_dual(tensor).tangent is not None
+        if found or innermost is None:
+            return found
+    if functorch.maybe_get_level(tensor) == innermost.level():
+        tensor = functorch.get_unwrapped(tensor)
+    with temporarily_pop_interpreter_stack():  # type: ignore[no-untyped-call]
+        return has_tangent(tensor)
+
+
+@contextmanager
+def outside_vmaps(tensors: Sequence[Tensor | None]) -> Iterator[None]:
+    """Leave the innermost `vmap`s, as far as they batch none of `tensors`."""
+    functorch = _core._functorch
+    levels = {
+        functorch.maybe_get_level(t) for x in tensors if x is not None for t in func_levels(x)
+    }
+    with ExitStack() as stack:
+        while (top := functorch.peek_interpreter_stack()) is not None:
+            if top.key() != functorch.TransformType.Vmap or top.level() in levels:
+                break
+            stack.enter_context(temporarily_pop_interpreter_stack())
+        yield
+
+
 def inline_or_eager(function: Function) -> Function:
     """Let Dynamo inline `function` whole, or else run it and all that it calls eagerly.
 
@@ -88,23 +134,40 @@ def traced_attributes(owner: object) -> dict[str, Any]:
     if _DYNAMO_ITERATES_VARS or not is_dynamo_compiling():
         return dict(owner.__dict__.items())
     torch._dynamo.comptime.comptime(_note_names)
-    return {name: getattr(owner, name) for name in _noted_names()}
+    return {name: getattr(owner, name) for name in _noted()}
+
+
+def ask_of_fakes(
+    question: Callable[[list[Tensor], list[Tensor]], str | None],
+    first: list[Tensor],
+    second: list[Tensor],
+) -> str | None:
+    """Under Dynamo: `question(first, second)` of the fake tensors, which have an autograd graph."""
+    torch._dynamo.comptime.comptime(_note_answer)
+    return _noted()[0] or None
 
 
 _DYNAMO_ITERATES_VARS = bool(torch.__version__ >= "2.13")
-_names: list[str] = []  # Dynamo compiles under a lock
+_notes: list[str] = []  # Dynamo compiles under a lock
 
 
 def _note_names(context: Any) -> None:
     owner = context.get_local("owner")._i_will_not_complain_if_bc_breaks_VariableTracker()
     tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     pending = tracer.output.side_effects.store_attr_mutations.get(owner.realize(), {})
-    _names[:] = {**vars(owner.value), **pending}
+    _notes[:] = {**vars(owner.value), **pending}
 
 
-def _noted_names() -> tuple[str, ...]:
-    return tuple(_names)
+def _note_answer(context: Any) -> None:
+    question = context.get_local("question")._i_will_not_complain_if_bc_breaks_VariableTracker()
+    groups = [context.get_local(name).as_proxy() for name in ("first", "second")]
+    fakes = [[proxy.node.meta["example_value"] for proxy in group] for group in groups]
+    _notes[:] = [question.get_function()(*fakes) or ""]
+
+
+def _noted() -> tuple[str, ...]:
+    return tuple(_notes)
 
 
 # What `torch.compiler.assume_constant_result` does, without importing Dynamo.
-_noted_names._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_noted._dynamo_marked_constant = True  # type: ignore[attr-defined]

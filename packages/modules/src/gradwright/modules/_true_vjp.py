@@ -18,7 +18,7 @@ from . import _nests
 from ._call import Gradients
 from ._state import Place, survey
 from ._substitution import Substitution
-from ._torch_private import BUFFERS, traceable_grad
+from ._torch_private import BUFFERS, func_levels, outside_vmaps, traceable_grad
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -94,6 +94,8 @@ class Replay:
         self.device = device
         self.random_state = _random_state(device)
         self.settings: list[tuple[Place, Any]] = []
+        self.culprit = ""
+        self.first = 0  # the first slot of the result
         self.outputs: list[int] = []  # which of the result's tensors are differentiable
 
     def __call__(self, tensors: Gradients, slots: list[int], cotangents: Gradients) -> Gradients:
@@ -106,14 +108,23 @@ class Replay:
             for slot, tensor in zip(slots, varied, strict=True):
                 table[slot] = tensor
             outputs: list[Tensor] = []
-            _nests.extract(self._forward(table), outputs)
-            return [outputs[index] for index in given]
+            _nests.extract(self.run(table), outputs)
+            return [outputs[index].clone() for index in given]  # one may be a saved tensor itself
 
-        pull_back = torch.func.vjp(run, *(tensors[slot] for slot in slots))[1]
+        with outside_vmaps(tensors):  # that of `jacrev` would refuse a dropout
+            again, pull_back = torch.func.vjp(run, *(tensors[slot] for slot in slots))[:2]
+        for index, output in zip(given, again, strict=True):
+            if _differs(output, tensors[self.first + index]):
+                raise RuntimeError(
+                    f"under torch.func, {self.culprit} runs forward again for its true gradient, "
+                    "and got another result; keep what forward reads in arguments, buffers or "
+                    "plain attributes, and draw from torch's global random generator"
+                )
         gradients: Gradients = pull_back(list(given.values()))
         return gradients
 
-    def _forward(self, table: list[Any]) -> Any:
+    def run(self, table: list[Any]) -> Any:
+        """What forward returns for the tensors of `table`."""
         # Forward may change its arguments and buffers in place.
         for slot in _nests.slots(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
             table[slot] = table[slot].clone()
@@ -131,6 +142,17 @@ class Replay:
             _set_random_state(self.device, random_state)
             substitution.undo(keep_writes=False)
             _assign(now)
+
+
+def _differs(output: Tensor, earlier: Any) -> bool:
+    """Whether two results are further apart than kernels that sum in any order can be."""
+    if output.numel() == 0 or output.layout is not torch.strided:
+        return False
+    output, earlier = output.detach(), earlier.detach()
+    scale = earlier.abs().nan_to_num(0, 0).max()
+    apart = (output - earlier).abs() > scale * torch.finfo(scale.dtype).eps ** 0.5
+    apart = func_levels(apart)[-1]  # of every example, under `vmap`
+    return type(apart) is Tensor and not apart.is_meta and bool(apart.any())
 
 
 def _assign(values: list[tuple[Place, Any]]) -> None:
