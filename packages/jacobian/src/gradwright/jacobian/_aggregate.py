@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from . import _torch_private as private
 from ._matrix import Jacobian
-from .aggregation import GramianAggregator, NormAggregator
+from .aggregation import ColumnAggregator, GramianAggregator, NormAggregator
 
 AnyAggregator = Callable[[Tensor], Tensor]
 
@@ -35,16 +35,31 @@ def needs(aggregator: AnyAggregator) -> Needs:
     # A hook or an overridden method expects to be called with what it was written for.
     if isinstance(aggregator, nn.Module) and private.has_forward_hooks(aggregator):
         return Needs.MATRIX
-    if isinstance(aggregator, GramianAggregator) and not _inherits(aggregator, "forward"):
+    if isinstance(aggregator, ColumnAggregator):
         return Needs.MATRIX
-    if isinstance(aggregator, NormAggregator) and _inherits(aggregator, "weights", "solve"):
+    if isinstance(aggregator, GramianAggregator) and not _inherits(
+        aggregator, GramianAggregator, "forward"
+    ):
+        return Needs.MATRIX
+    if _inherits(aggregator, NormAggregator, "weights", "solve"):
         return Needs.NORMS
     return Needs.GRAMIAN if callable(getattr(aggregator, "weights", None)) else Needs.MATRIX
 
 
-def _inherits(aggregator: GramianAggregator, *methods: str) -> bool:
-    found = (getattr(getattr(aggregator, name), "__func__", None) for name in methods)
-    return all(f is getattr(NormAggregator, name) for f, name in zip(found, methods, strict=True))
+def works_by_column(aggregator: AnyAggregator) -> bool:
+    """Tell whether `aggregator.columns` does all that calling the aggregator would."""
+    return (
+        isinstance(aggregator, ColumnAggregator)
+        and _inherits(aggregator, ColumnAggregator, "forward")
+        and not private.has_forward_hooks(aggregator)
+    )
+
+
+def _inherits(aggregator: AnyAggregator, base: type, *methods: str) -> bool:
+    return isinstance(aggregator, base) and all(
+        getattr(getattr(aggregator, name), "__func__", None) is getattr(base, name)
+        for name in methods
+    )
 
 
 def discards_rows(aggregator: AnyAggregator) -> bool:
@@ -61,8 +76,7 @@ def aggregate(
         vector, weights = from_matrix(aggregator, jacobian.matrix(), scale)
         return Update(jacobian.split(vector), weights, gramian)
     if gramian is None:
-        assert isinstance(aggregator, NormAggregator)
-        weights = _from_norms(aggregator, jacobian.squared_norms().sqrt() / scale)
+        weights = from_norms(aggregator, jacobian.squared_norms().sqrt() / scale)
     else:
         weights = from_gramian(aggregator, gramian)
     gradients = jacobian.combine(weights, skip_unweighted=discards_rows(aggregator))
@@ -83,7 +97,8 @@ def from_gramian(aggregator: Any, gramian: Tensor) -> Tensor:
     return _checked(aggregator.weights(gramian), len(gramian), "row").to(gramian)
 
 
-def _from_norms(aggregator: NormAggregator, norms: Tensor) -> Tensor:
+def from_norms(aggregator: AnyAggregator, norms: Tensor) -> Tensor:
+    assert isinstance(aggregator, NormAggregator)
     aggregator.check_rows(len(norms))
     if not norms.isfinite().all():
         return torch.full_like(norms, torch.nan)

@@ -25,6 +25,6 @@ class Conflicts:
 
     @property
     def cosines(self) -> Tensor:
-        """The cosine between each two gradients, `[m, m]`: negative in conflict, 0 if one is zero."""
+        """The cosine of each two gradients, `[m, m]`: negative in conflict, 0 if one is zero."""
         scales = torch.outer(self.norms, self.norms)
         return torch.where(scales == 0, 0, self.gramian / scales).clamp(-1, 1)

@@ -1,13 +1,15 @@
 """From a Jacobian to `.grad`: `aggregate_backward` and `jac_to_grad`."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
 from ._accumulate import accumulate_own_grads, check_receivers
-from ._aggregate import AnyAggregator, Needs, aggregate, discards_rows, needs
+from ._aggregate import AnyAggregator, Needs, aggregate, discards_rows, needs, works_by_column
 from ._conflicts import Conflicts
 from ._core import Differentiation, Method, differentiating
 from ._distributed import aggregate_across, check_aggregator
@@ -15,8 +17,17 @@ from ._gramians import problem
 from ._matrix import Jacobian
 from ._memory import require_room
 from ._products import at_least_float32, exact_arithmetic
-from ._ranks import Declaration, Ranks, RowMode, agreement, ranks_of, refuse_collective_backward
+from ._ranks import (
+    Declaration,
+    Ranks,
+    RowMode,
+    agreement,
+    ranks_of,
+    refuse_collective_backward,
+    together,
+)
 from ._rows import DenseRows
+from .aggregation import Aggregator
 
 Report = Callable[[Conflicts], object]
 
@@ -39,7 +50,7 @@ def aggregate_backward(
     On one process, an aggregator that has `.weights(G)` works without J being formed.
 
     Args:
-        losses: Each element is one objective.
+        losses: Each element is one objective. With `rows="sharded"` a rank may have none.
         aggregator: One of `gradwright.jacobian.aggregation`, or any function `[m, n] -> [n]`.
         inputs: By default the graph's `nn.Parameter` leaves. Frozen ones are skipped.
         retain_graph: Whether to keep the graph's saved tensors for another call.
@@ -57,15 +68,18 @@ def aggregate_backward(
     """
     ranks = ranks_of(group, rows, local)
     with agreement(ranks) as declaration:
+        losses = arguments.tensor_list(losses, "losses")
+        if rows == "sharded" and not any(loss.numel() for loss in losses):
+            losses = _idle(losses, inputs)
         graph, objectives, targets = problem(losses, "losses", inputs, method)
         check_receivers(targets, "inputs", "grad")
-        scale = _declare(
-            declaration, ranks, objectives.count, targets, aggregator, loss_scale, report
-        )
         if ranks is not None:
             refuse_collective_backward(graph)
             if inputs is None:
                 declaration.describe_found("inputs", targets, graph)
+        scale = _declare(
+            declaration, ranks, objectives.count, targets, aggregator, loss_scale, report
+        )
         with differentiating(graph, targets):
             work = Differentiation(graph, objectives, targets, method)
             if not discards_rows(aggregator) and work.overflows():
@@ -109,14 +123,23 @@ def jac_to_grad(
         scale = _declare(declaration, ranks, jacobian.m, targets, aggregator, loss_scale, report)
         if optimize_gramian_computation and needs(aggregator) is Needs.MATRIX:
             raise ValueError(
-                "With `optimize_gramian_computation=True`, `aggregator` must have `.weights(G)` and "
-                f"no forward hooks, but is {aggregator!r}."
+                "With `optimize_gramian_computation=True`, `aggregator` must have `.weights(G)` "
+                f"and no forward hooks, but is {aggregator!r}."
             )
     weights = _descend(jacobian, aggregator, scale, ranks, report)
     if not retain_jac:
         for tensor in targets:
             delattr(tensor, "jac")
     return weights
+
+
+def _idle(losses: list[Tensor], inputs: Iterable[Tensor] | None) -> list[Tensor]:
+    """Return losses to go on with for a rank that has no objectives, and perhaps no graph."""
+    if connected := [loss for loss in losses if loss.requires_grad]:
+        return connected
+    if inputs is None:
+        raise ValueError("A rank without losses must pass `inputs`, but it is None.")
+    return [torch.empty(0, requires_grad=True)]
 
 
 def _stored_jacobian(tensors: list[Tensor]) -> Jacobian:
@@ -128,8 +151,8 @@ def _stored_jacobian(tensors: list[Tensor]) -> Jacobian:
             continue
         if not isinstance(jac, Tensor):
             raise ValueError(
-                f"`tensors[{at}]` must have a .jac, but has none. Call `backward` or `mtl_backward` "
-                "first, and list it in their inputs if the losses may not depend on it."
+                f"`tensors[{at}]` must have a .jac, but has none. Call `backward` or "
+                "`mtl_backward` first, and list it in their inputs if the losses may not use it."
             )
         if jac.ndim == 0 or jac.shape[1:] != tensor.shape:
             raise ValueError(
@@ -154,7 +177,7 @@ def _declare(
     loss_scale: float,
     report: Report | None,
 ) -> float:
-    """Check the arguments of an aggregation, note what the ranks must share, and return the scale."""
+    """Check an aggregation's arguments, note what the ranks must share, and return the scale."""
     need, scale = needs(aggregator), arguments.checked_loss_scale(loss_scale)
     if report is not None and not callable(report):
         raise TypeError(f"`report` must be None or callable, but is {report!r}.")
@@ -164,13 +187,22 @@ def _declare(
         check_aggregator(aggregator, ranks)
         declaration.m = m
         declaration.describe("inputs", inputs)
-        declaration.settings["`aggregator`"] = type(aggregator).__name__, need.name
-        declaration.settings["`loss_scale`"] = scale
+        declaration.settings["`aggregator`"] = _description(aggregator)
+        shown = "columns" if works_by_column(aggregator) else need.name.lower()
+        declaration.settings["what `aggregator` is shown, which hooks change"] = shown
+        declaration.settings["`loss_scale`"] = str(scale)
         declaration.reports = report is not None
-    if ranks is not None or need is Needs.MATRIX:
-        remedy = "On one process, an aggregator that has `.weights(G)` works without forming it."
+    elif need is Needs.MATRIX:
+        remedy = "An aggregator that has `.weights(G)` works without forming it."
         require_room(m, inputs, "The dense Jacobian", remedy, copies=2)
     return scale
+
+
+def _description(aggregator: AnyAggregator) -> str:
+    """Return the aggregator's name and settings, without what is particular to one process."""
+    if isinstance(aggregator, Aggregator):
+        return re.sub(r", device='[^']*'| at 0x\w+", "", repr(aggregator))
+    return str(getattr(aggregator, "__name__", type(aggregator).__name__))
 
 
 def _descend(
@@ -188,7 +220,8 @@ def _descend(
     weights = update.weights
     if weights is not None:
         weights = weights.to(at_least_float32(jacobian.dtype))
-    if report is not None and update.gramian is not None:
-        report(Conflicts(update.gramian, weights))
+    with together(ranks if ranks is not None and ranks.reporting else None):
+        if report is not None and update.gramian is not None:
+            report(Conflicts(update.gramian, weights))
     accumulate_own_grads(jacobian.inputs, update.gradients)
     return weights

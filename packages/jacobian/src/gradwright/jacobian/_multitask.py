@@ -7,10 +7,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _arguments as arguments
+from . import _torch_private as private
 from ._accumulate import accumulate_jacs, accumulate_own_grads, check_receivers
 from ._core import Method, differentiating
 from ._distributed import reduce_gradients
-from ._graph import Graph, edge_of
+from ._graph import Edge, Graph, edge_of
 from ._jacobians import check_jac_receivers, dense_jacobians
 from ._objectives import Objectives
 from ._ranks import RowMode, agreement, checksum, ranks_of, refuse_collective_backward
@@ -35,7 +36,7 @@ def mtl_backward(
     """Add each task's gradient to its head's `.grad`, and their Jacobian to the trunk's `.jac`.
 
     Args:
-        tensors: One loss for each task.
+        tensors: One loss for each task. With `rows="sharded"` a rank may have none.
         features: What the trunk hands to the heads. It tells the two kinds of parameter apart.
         grad_tensors: A cotangent for each of `tensors`; required unless they are scalars.
         tasks_params: Each task's own parameters. By default the leaves between its loss and
@@ -57,7 +58,9 @@ def mtl_backward(
         arguments.check_options(method, parallel_chunk_size)
         if replicated_params is not None and rows != "sharded":
             raise ValueError(f'`replicated_params` needs rows="sharded", but rows is {rows!r}.')
-        losses = arguments.checked_outputs(tensors, "tensors", real=grad_tensors is None)
+        losses = arguments.tensor_list(tensors, "tensors")
+        if losses or rows != "sharded":
+            arguments.checked_outputs(losses, "tensors", real=grad_tensors is None)
         cotangents = _cotangents(losses, grad_tensors)
         graph = Graph(losses)
         shared, heads = _parameters(graph, features, shared_params, tasks_params)
@@ -76,25 +79,27 @@ def mtl_backward(
                 check_receivers(exchanged, "replicated_params", "grad")
                 if replicated_params is None:  # constant initial values are equal by coincidence
                     varied = (p for p in own if p.numel() and (p != p.flatten()[0]).any())
-                    declaration.heads = frozenset(map(checksum, varied))
-            elif tasks_params is None:
-                declaration.describe_found("tasks_params", own, graph)
-            declaration.describe("tasks_params", exchanged)
+                    declaration.heads = set(map(checksum, varied))
+                declaration.describe("replicated_params", exchanged)
+            else:
+                if tasks_params is None:
+                    declaration.describe_found("tasks_params", own, graph)
+                declaration.describe("tasks_params", own)
 
         receivers = arguments.unique([*own, *exchanged])
         gradients = {id(parameter): torch.zeros_like(parameter) for parameter in receivers}
         with differentiating(graph, losses):
             for loss, cotangent, head in zip(losses, cotangents, heads, strict=True):
-                found = head and torch.autograd.grad(
-                    loss, head, cotangent, retain_graph=True, allow_unused=True
-                )
-                for parameter, gradient in zip(head, found, strict=True):
-                    if gradient is not None:
-                        gradients[id(parameter)] += gradient
-        objectives = (
-            Objectives(losses) if grad_tensors is None else _one_row_each(losses, cotangents)
-        )
-        jacobians = dense_jacobians(graph, objectives, shared, method, parallel_chunk_size)
+                _add_gradients(loss, cotangent, head, gradients)
+        if losses:
+            objectives = (
+                Objectives(losses) if grad_tensors is None else _one_row_each(losses, cotangents)
+            )
+            jacobians = dense_jacobians(graph, objectives, shared, method, parallel_chunk_size)
+        else:
+            jacobians = [parameter.new_zeros(0, *parameter.shape) for parameter in shared]
+        if rows == "sharded":
+            _share_overflow(list(gradients.values()), jacobians)
 
     if ranks is not None:
         reduce_gradients(ranks, [gradients[id(parameter)] for parameter in exchanged])
@@ -102,6 +107,29 @@ def mtl_backward(
     accumulate_jacs(shared, jacobians)
     if not retain_graph:
         graph.release([*shared, *own])
+
+
+def _add_gradients(
+    loss: Tensor, cotangent: Tensor, head: list[Tensor], totals: dict[int, Tensor]
+) -> None:
+    if not head:
+        return
+    found = torch.autograd.grad(loss, head, cotangent, retain_graph=True, allow_unused=True)
+    for parameter, gradient in zip(head, found, strict=True):
+        if gradient is not None:
+            totals[id(parameter)] += gradient
+
+
+def _share_overflow(gradients: list[Tensor], jacobians: list[Tensor]) -> None:
+    """Pass an overflow in this rank's heads on to the trunk, where every rank will see it.
+
+    Otherwise this rank's GradScaler alone would skip the step.
+    """
+    if not all(g.isfinite().all() for g in gradients) and all(
+        j.isfinite().all() for j in jacobians
+    ):
+        for jacobian in jacobians:
+            jacobian.fill_(torch.nan)
 
 
 def _cotangents(losses: list[Tensor], grad_tensors: Sequence[Tensor] | None) -> list[Tensor]:
@@ -134,17 +162,18 @@ def _parameters(
     """Return the trunk's parameters and each head's."""
     boundary = arguments.checked_outputs(features, "features", real=False)
     edges = [edge_of(feature) for feature in boundary]
-    if shared_params is not None:
-        shared = arguments.trainable(shared_params, "shared_params")
-    elif all(node in graph.names for node, _ in edges):
-        shared = graph.leaves(edges)
+    trunk = graph if all(node in graph.names for node, _ in edges) else Graph(boundary)
+    searching = shared_params is None or tasks_params is None
+    sources = [edge for outer in edges if searching and (edge := _behind_ddp(trunk, outer))]
+    if shared_params is None:
+        shared = trunk.leaves(sources)
     else:
-        shared = Graph(boundary).leaves()
-    if not any(node in graph.names for node, _ in edges):
+        shared = arguments.trainable(shared_params, "shared_params")
+    if graph.roots and not any(node in graph.names for node, _ in edges):
         raise ValueError("`tensors` must be computed from `features`, but depend on none of them.")
 
     if tasks_params is None:
-        heads = [graph.leaves([root], stop=edges) for root in graph.roots]
+        heads = [graph.leaves([root], stop=edges + sources) for root in graph.roots]
     else:
         heads = [arguments.trainable(h, f"tasks_params[{at}]") for at, h in enumerate(tasks_params)]
     if len(heads) != len(graph.roots):
@@ -157,8 +186,21 @@ def _parameters(
         check_receivers(head, f"tasks_params[{at}]", "grad")
         if both := [parameter for parameter in head if id(parameter) in in_trunk]:
             raise ValueError(
-                f"`tasks_params[{at}]` must have no tensor in common with `shared_params`, but both "
-                f"hold one of shape {tuple(both[0].shape)}. If the trunk reaches this task other "
-                "than through `features`, add that tensor to `features`."
+                f"`tasks_params[{at}]` must have no tensor in common with `shared_params`, but "
+                f"both hold one of shape {tuple(both[0].shape)}. If the trunk reaches this task "
+                "other than through `features`, add that tensor to `features`."
             )
     return shared, heads
+
+
+def _behind_ddp(graph: Graph, edge: Edge) -> Edge | None:
+    """Return what the model computed, if DDP has passed all of its outputs through one node."""
+    node, number = edge
+    if graph.names[node] != private.DDP_SINK:
+        return edge
+    if len(graph.inputs[node]) != len(graph.outputs(node)):
+        raise ValueError(
+            "DDP hides where `features` come from, since the model also returns values that are "
+            "not tensors. Return tensors only, or pass `shared_params` and `tasks_params`."
+        )
+    return graph.inputs[node][number]
