@@ -107,27 +107,55 @@ class NashMTL(GramianAggregator):
 def _bargain(gramian: Tensor, alpha: float, max_steps: int, name: str) -> Tensor:
     """Solve `G w = w^(-1/α)` by Newton's method.
 
-    With `z = norms · w` and the cosines C, the equations are `y = C z` and
-    `α log y + log z = (1 - α) log norms`. Keeping the gains y as unknowns of their own lets the
-    method start where `C z` is not positive.
+    With `z = norms · w` and the cosines C, that is `C z = y`, where each pair `(z, y)` lies on the
+    curve `log z + α log y = (1 - α) log norm`. The unknown is `t = z - y`: it is unconstrained, and
+    z and y change no faster than it, however many orders of magnitude they span.
     """
     found, nothing = directions(gramian), gramian.new_zeros(len(gramian))
     if not len(found.rows) or is_stationary(cosines := definite(found.cosines)):
         return nothing
-    target = (1 - alpha) * found.norms.log()
-    z = y = (target / (1 + alpha)).exp()  # right for orthogonal rows
+    levels, magnitudes = ((1 - alpha) * found.norms.log()).tolist(), cosines.abs()
+
+    def evaluate(t: Tensor) -> tuple[Tensor, Tensor, Tensor, float]:
+        pairs = [_on_curve(*point, alpha) for point in zip(t.tolist(), levels, strict=True)]
+        z, y = t.new_tensor(pairs).T
+        rounding = 1e-13 * torch.addmv(y, magnitudes, z)
+        residual = torch.addmv(y, cosines, z, alpha=-1)
+        residual.masked_fill_(residual.abs() <= rounding, 0)
+        return z, y, residual, math.hypot(*residual.tolist())
+
+    t = torch.zeros_like(found.norms)  # right for orthogonal rows
+    z, y, residual, error = evaluate(t)
     for _ in range(max_steps):
-        gap = (target - z.log()) / alpha - y.log()
-        system = cosines + (y / z / alpha).diag()
-        scale = system.diagonal().rsqrt()
-        right = scale * (y * (1 + gap) - cosines @ z)
-        growth = scale * torch.linalg.solve_ex(system * scale * scale[:, None], right)[0] / z
-        # Both changes are relative, and the step keeps z and y positive.
-        changes = torch.stack([growth, gap - growth / alpha])
-        step = 0.9 / max(-float(changes.min()), 0.9)
-        z, y = z * (1 + step * changes[0]), y * (1 + step * changes[1])
-        if changes.abs().max() < 1e-6:  # what remains is about its square
+        if not error:
             break
-    else:
+        slope = alpha * z / (alpha * z + y)  # dz / dt
+        step = torch.linalg.solve_ex(cosines * slope + (1 - slope).diag(), residual)[0]
+        for halvings in range(30):
+            trial = torch.add(t, step, alpha=0.5**halvings)
+            z, y, residual, reached = evaluate(trial)
+            if reached < error:
+                break
+        t, error = trial, reached
+    if error:
         warn_unconverged(name)
     return found.spread(z / found.norms)
+
+
+def _on_curve(t: float, level: float, alpha: float) -> tuple[float, float]:
+    """Return the positive z and y with `z - y = t` and `log z + α log y = level`."""
+    # The equation is convex in u, the logarithm of the smaller, so Newton's method falls to it.
+    of_small, of_large = (alpha, 1.0) if t > 0 else (1.0, alpha)
+    u = level / (1 + alpha)
+    if t:
+        u = min(u, (level - of_large * math.log(abs(t))) / of_small)
+        for _ in range(50):
+            small = math.exp(u)
+            large = abs(t) + small
+            excess = of_small * u + of_large * math.log(large) - level
+            step = excess / (of_small + of_large * small / large)
+            u -= step
+            if step < 1e-9:
+                break
+    small = math.exp(u)
+    return (t + small, small) if t > 0 else (small, small - t)

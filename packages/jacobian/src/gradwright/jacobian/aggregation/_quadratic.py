@@ -17,8 +17,9 @@ _BATCH = 2**18
 _FEW = 2**12
 # A round of pivoting takes as long as this many reflections: for its calls, and for solving
 # systems of full size.
-_PIVOT_CALLS, _PIVOT_COST = 20, 250
+_PIVOT_CALLS, _PIVOT_COST = 10, 150
 _PIVOT_ROUNDS = 12
+_STEPS_PER_ROW = 30
 _BURST = 8
 _ROUNDING = 1e-15
 _SETTLED = 1e-12
@@ -117,7 +118,7 @@ def _pivot(matrix: Tensor, linear: Tensor, support: Tensor, rounds: int = _PIVOT
 def _descend(matrix: Tensor, linear: Tensor, x: Tensor) -> Tensor:
     """Lawson and Hanson's method for one program, `[1, m]`: no step raises the objective."""
     support, refused = x > 0, torch.zeros_like(x, dtype=torch.bool)
-    for _ in range(20 * len(matrix) + 20):
+    for _ in range(_STEPS_PER_ROW * len(matrix)):
         target = _on_support(matrix, linear, support)
         blocked = support & (target <= 0)
         if (newcomer := blocked & (x == 0)).any():
