@@ -96,7 +96,7 @@ def test_default_inputs_are_all_leaves_for_backward_and_parameters_for_the_rest(
     assert_near(flat_grads(model.parameters()), rows.sum(0))
     jacobian.backward(losses)
     assert x.jac.shape == (4, 4, 3)
-    with pytest.raises(ValueError, match="nn.Parameter leaves"):
+    with pytest.raises(ValueError, match="Parameter leaves"):
         jacobian.gramian(x.sum(1))
 
 
@@ -115,7 +115,7 @@ def test_frozen_inputs_are_skipped_and_unused_ones_get_zeros(model):
 def test_explain_prints_a_table_with_names(model, losses):
     header, first, *others = str(jacobian.explain(losses, model)).splitlines()
     assert header.split() == ["input", "shape", "path", "why"]
-    assert first.split() == ["0.weight", "[5,", "3]", "factors", "at", "AddmmBackward0;", "ownership", "proved"]
+    assert " ".join(first.split()) == "0.weight [5, 3] factors at AddmmBackward0; ownership proved"
     assert len(others) == 3
 
 

@@ -72,7 +72,7 @@ class Arrangement:
         if self._stride == self.terms:
             return flat.reshape(shape).to(dtype)
         if self._stride is not None:
-            periods = flat.unflatten(0, (self.terms // self._stride, self._m, self._stride))
+            periods: Tensor = flat.unflatten(0, (self.terms // self._stride, self._m, self._stride))
             return periods.transpose(0, 1).reshape(shape).to(dtype)
         arranged = flat.new_zeros(shape, dtype=dtype)
         for tensor, places in zip(per_group, self._places, strict=True):

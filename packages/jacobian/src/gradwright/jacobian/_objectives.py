@@ -68,8 +68,9 @@ class Objectives:
 
     def everything(self) -> Group:
         plain = len(self.outputs) == 1 and self.cotangents is None
-        strides = dict.fromkeys(range(len(self.outputs)), 1 if plain else None)
-        return Group(range(self.count), strides)
+        return Group(
+            range(self.count), {0: 1} if plain else dict.fromkeys(range(len(self.outputs)))
+        )
 
     def partitions(self) -> list[list[Group]]:
         """Return the ways of grouping the objectives that are worth trying, fewest groups first."""

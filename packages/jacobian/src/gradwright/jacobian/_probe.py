@@ -24,7 +24,7 @@ from ._arrangement import Owners, Units, regular_owners
 from ._products import at_least_float32
 
 View = tuple[Node, Units]
-Collect = Callable[[Node, Tensor], None]
+Collect = Callable[[Node, Tensor], object]
 
 _PRINT_LENGTH = 4
 _IDLE, _MIXED = -1, -2

@@ -57,7 +57,8 @@ class DenseRows:
         return [matrix] if matrix.dtype == dtype else self._split(matrix)
 
     def _split(self, matrix: Tensor) -> Sequence[Tensor]:
-        return matrix.split(max(1024, piece_size(self.device) // max(1, len(matrix))), dim=1)
+        width = max(1024, piece_size(self.device) // max(1, len(matrix)))
+        return torch.split(matrix, width, dim=1)
 
 
 class UniformRows(DenseRows):

@@ -18,7 +18,7 @@ def sweep(
     graph: Graph,
     seeds: Seeds,
     nodes: Collection[Node],
-    collect: Callable[[Node, Tensor], None],
+    collect: Callable[[Node, Tensor], object],
     *,
     watch: bool = False,
 ) -> bool:

@@ -126,7 +126,7 @@ def one_recomputation() -> contextlib.AbstractContextManager[Any]:
 def release_saved_tensors(nodes: Iterable[Node]) -> None:
     """Drop what `nodes` saved, as a backward pass without `retain_graph` would have."""
     for node in nodes:
-        for attribute in _raw_saved_attributes(type(node)):  # type: ignore[arg-type]
+        for attribute in _raw_saved_attributes(type(node)):
             try:
                 slots = getattr(node, attribute)
             except RuntimeError:  # another backward pass has freed it
