@@ -44,6 +44,28 @@ class GuidedFunction(torch.autograd.Function):
         return grad.relu() * (ctx.saved_tensors[0] > 0)
 
 
+class ReversalFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * -0.5
+
+
+class ScaledTanhFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = x.tanh()
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 0.5 * (1 - ctx.saved_tensors[0].square())
+
+
 class ByHand(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -81,6 +103,11 @@ def small_layers(clock):
         "a mixin": (Mixin(), RoundFunction),
         "a rule that reads `self.inputs`": (ruled(Round(), Clipped), ClippedRoundFunction),
         "`GuidedBackprop`": (ruled(nn.ReLU(), rules.GuidedBackprop), GuidedFunction),
+        "`GradientReversal`": (ruled(nn.Identity(), rules.GradientReversal(0.5)), ReversalFunction),
+        "`ScaleGradient` on `Tanh`": (
+            ruled(nn.Tanh(), rules.ScaleGradient(0.5)),
+            ScaledTanhFunction,
+        ),
     }
     rows = []
     for name, (ours, function) in pairs.items():

@@ -23,7 +23,6 @@ def test_override_makes_the_rule_act(batch_first, how, device):
     x = torch.randn(3, 2, 4, dtype=torch.float64, device=device)
     y, *true = derivatives(attention, x)
     expected = (y, *(3 * gradient for gradient in true[:3]), *true[3:])
-    before = dict(vars(attention))
     with override(attention, {nn.Linear: rules.ScaleGradient(3)}):
         if how == "func":
             slope = torch.func.grad(lambda x: attention(x, x, x)[0].sin().sum())(x)
@@ -35,7 +34,7 @@ def test_override_makes_the_rule_act(batch_first, how, device):
         else:
             ruled = copy.deepcopy(attention) if how == "copy" else attention
             assert_close(derivatives(ruled, x), expected)
-    assert vars(attention) == before
+    assert not any("forward" in vars(module) for module in attention.modules())
 
 
 def test_nested_blocks_and_a_rule_on_the_attention_itself():

@@ -57,6 +57,15 @@ class Call:
         self.released = True
 
 
+def freed(call: Call) -> RuntimeError:
+    """The error for a backward pass through a call that has been released."""
+    return RuntimeError(
+        "Trying to backward through the graph a second time: what "
+        f"{describe(call.rule, call.layer)} kept has been freed. Specify "
+        "retain_graph=True in the first pass."
+    )
+
+
 def describe(rule: Any, layer: object) -> str:
     """Name a rule and its layer, for an error message."""
     return f"rule `{rule._name()}` of layer `{type(layer).__name__}`"

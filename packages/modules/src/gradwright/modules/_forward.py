@@ -31,7 +31,7 @@ from ._torch_private import (
     share_memory,
     version,
 )
-from ._true_vjp import KeptGraph, Replay, TracedGraph, alias
+from ._true_vjp import KeptGraph, Replay, TracedGraph, alias, stand_in
 
 if TYPE_CHECKING:
     from ._rule import BackwardModule
@@ -73,15 +73,17 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
 
 def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any:
     was = version(x)
-    y = shortcut.forward(x)
+    source = stand_in(x) if shortcut.needs_alias else x
+    y = shortcut.forward(source)
     call = shortcut.call_for(x)
     if version(x) != was:
         raise late_mutation(rule, call.layer)
     if type(y) is Tensor and y.is_floating_point() and shortcut.holds():
-        if rule._link is not None and not only_from(y, x):
-            refuse_stray(rule, call.layer, stray_among([y], [x]))
+        if rule._link is not None and y is not source and not only_from(y, source):
+            refuse_stray(rule, call.layer, stray_among([y], [source]))
+        true_vjp = shortcut.true_vjp(y, source) if shortcut.keeps_vjp else None
         y = y.detach()
-        return shortcut.apply((shortcut, call, y.clone() if share_memory(y, x) else y), x)
+        return shortcut.apply((shortcut, call, y.clone() if share_memory(y, x) else y, true_vjp), x)
     # Forward did something new: finish as the general path would have.
     memo_of(rule).shortcut = None
     before = [
@@ -90,7 +92,7 @@ def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any
         for name, value in then.items()
     ]
     general = _EagerForward(rule, call.layer, (x,), {}, before)
-    general.prepare(probe=False)
+    general.prepare(used=source)
     return general.finish(y)
 
 
@@ -158,7 +160,7 @@ class _Forward:
             if tensor not in copies:
                 copies[tensor] = tensor.clone()
             self.used[slot] = copies[tensor]
-            self.copies[slot] = 0 if self.traced else version(copies[tensor])
+            self.copies[slot] = 0 if self.traced else _changes(copies[tensor])
 
     def run(self) -> Any:
         self.prepare()
@@ -270,7 +272,7 @@ class _Forward:
 
     def mutated(self) -> list[int]:
         """The slots of the arguments whose copies forward changed in place."""
-        return [slot for slot, was in self.copies.items() if version(self.used[slot]) != was]
+        return [slot for slot, was in self.copies.items() if _changes(self.used[slot]) != was]
 
     def edges(self, outputs: list[Tensor]) -> list[int]:
         """The slots that the node takes as inputs."""
@@ -282,7 +284,9 @@ class _Forward:
 
 
 class _EagerForward(_Forward):
-    def prepare(self, probe: bool = True) -> None:
+    def prepare(self, used: Tensor | None = None) -> None:
+        """`used` is what forward got for its one argument, if it has run already."""
+        probe = used is None
         # The first call in each mode gets copies, to learn whether forward works in place.
         memo = self.memo = memo_of(self.rule)
         self.training = getattr(self.layer, "training", True)
@@ -299,8 +303,7 @@ class _EagerForward(_Forward):
                     self.used[slot] = tensor.clone()
                 self.entries[slot] = get_gradient_edge(self.used[slot])
             else:
-                self.used[slot] = alias(tensor)
-                self.used[slot].__dict__ = tensor.__dict__
+                self.used[slot] = stand_in(tensor) if used is None else used
                 self.entries[slot] = None
         # A true gradient stops at forward's own alias or copy, so nothing may go around that.
         self.stops = stops_at(
@@ -379,7 +382,7 @@ class _EagerForward(_Forward):
             one_to_one
             and call.size == 2
             and layer is not None
-            and not (call.kwargs or call.values or call.true_vjp or call.autocast)
+            and not (call.kwargs or call.values or call.autocast)
             and not (self.memo.mutates or self.declares_inplace())
             and self.rule._state is None
             and "_inputs" not in vars(layer)  # AnalogVNN's `Layer` needs a view
@@ -403,8 +406,7 @@ class _TransformedForward(_Forward):
             for slot in self.sources:
                 tensor = self.tensors[slot]
                 if slot >= self.arguments and any(t.requires_grad for t in func_levels(tensor)):
-                    self.used[slot] = alias(tensor)  # to tell it from a use through a closure
-                    self.used[slot].__dict__ = tensor.__dict__
+                    self.used[slot] = stand_in(tensor)  # to tell it from a use through a closure
             self.stops = stops_at(dict(enumerate(self.used)))
         if self.sources or (attached and in_forward_mode()):
             arguments = (self.call.args, self.call.kwargs)
@@ -518,6 +520,10 @@ class _TracedForward(_Forward):
             (call, table), *[table[s] for s in call.edges]
         )
         return ruled
+
+
+def _changes(tensor: Tensor) -> int:
+    return version(func_levels(tensor)[-1])  # a batched tensor leaves the count to what it wraps
 
 
 def _versions(*groups: list[Tensor]) -> str:

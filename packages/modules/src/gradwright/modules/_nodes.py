@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from ._backward import BackwardPass
-from ._call import Call, describe
+from ._call import Call, freed
 from ._jvp import push_forward
 from ._state import differentiable
 from ._torch_private import backward_keeps_graph, enable_forward_mode, inline_or_eager
@@ -46,11 +46,7 @@ class Eager(Function):
             return (None,) * (1 + len(call.edges))
         tensors = _table(call, ctx.saved_tensors)
         if call.released:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time: what "
-                f"{describe(call.rule, call.layer)} kept has been freed. Specify "
-                "retain_graph=True in the first pass."
-            )
+            raise freed(call)
         gradients = BackwardPass(call, tensors, ctx.needs_input_grad[1:], ctx).run(cotangents)
         if (call.held or call.true_vjp) and not backward_keeps_graph():
             call.release()

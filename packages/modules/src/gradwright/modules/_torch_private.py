@@ -47,8 +47,6 @@ is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13" else _
 
 def version(tensor: Tensor) -> int:
     """The count of in-place changes; inference tensors keep none."""
-    while is_func_wrapper(tensor):  # a batched tensor leaves the counting to what it wraps
-        tensor = _core._functorch.get_unwrapped(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -99,7 +97,7 @@ def has_tangent(tensor: Tensor) -> bool:
             return found
     if functorch.maybe_get_level(tensor) == innermost.level():
         tensor = functorch.get_unwrapped(tensor)
-    with temporarily_pop_interpreter_stack():  # type: ignore[no-untyped-call]
+    with temporarily_pop_interpreter_stack():
         return has_tangent(tensor)
 
 

@@ -29,6 +29,15 @@ def alias(tensor: Tensor) -> Tensor:
     return aliased
 
 
+def stand_in(tensor: Tensor) -> Tensor:
+    """An alias that also shares the tensor's Python attributes."""
+    aliased = (
+        tensor[...] if type(tensor) is Tensor and tensor.layout is torch.strided else alias(tensor)
+    )
+    aliased.__dict__ = tensor.__dict__
+    return aliased
+
+
 class KeptGraph:
     """Differentiates the graph that forward built. It holds edges, so it keeps no output alive."""
 

@@ -10,6 +10,12 @@ from .._rule import BackwardModule
 from ._arguments import factor, positive
 
 
+def _scaled(gradients: Any, scale: float | Tensor) -> Any:
+    if type(gradients) is Tensor:
+        return gradients * scale
+    return map_tensors(lambda gradient: gradient * scale, gradients)
+
+
 class ScaleGradient(BackwardModule):
     """Scales the gradient of every positional input: `scale · vjp(g)`.
 
@@ -28,7 +34,7 @@ class ScaleGradient(BackwardModule):
         self.scale = factor("scale", scale)
 
     def backward(self, *grad_outputs: Tensor) -> Any:
-        return map_tensors(lambda gradient: self.scale * gradient, self.vjp(*grad_outputs))
+        return _scaled(self.vjp(*grad_outputs), self.scale)
 
 
 class GradientReversal(BackwardModule):
@@ -48,7 +54,7 @@ class GradientReversal(BackwardModule):
         self.scale = factor("scale", scale)
 
     def backward(self, *grad_outputs: Tensor) -> Any:
-        return map_tensors(lambda gradient: -self.scale * gradient, self.vjp(*grad_outputs))
+        return _scaled(self.vjp(*grad_outputs), -self.scale)
 
 
 class ClipGradient(BackwardModule):
