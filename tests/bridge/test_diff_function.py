@@ -357,3 +357,24 @@ def test_the_ctx_dies_with_the_graph_without_the_garbage_collector(x):
         assert alive() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("size", [0, 3, 5000])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_each_backward_gets_the_ctx_as_forward_left_it(size, order):
+    def scribble(ctx, g):
+        ctx.x *= 2 * g
+        return ctx.x
+
+    apply = make(lambda _, x: (SimpleNamespace(x=x.copy(order)), x * x), scribble)
+    x = torch.randn(2, size, dtype=torch.float64, requires_grad=True)
+    y = apply(None, x)[1]
+    for _ in range(3):
+        assert_close(grad(y.sum(), x, retain_graph=True)[0], 2 * x)
+
+
+def test_a_list_as_gradient_and_then_other_kinds_of_pass(x):
+    y = make(lambda _, x: ({"x": x}, x * x), lambda ctx, g: list(2 * ctx["x"] * g))(None, x)[1]
+    assert_close(grad(y.sum(), x, retain_graph=True)[0], 2 * x)
+    rows = torch.eye(3, dtype=x.dtype, device=x.device)
+    assert_close(grad(y, x, rows, is_grads_batched=True)[0], 2 * x.diag())

@@ -3,17 +3,21 @@
 import copyreg
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from . import _quick
+from . import _torch_private as private
 from . import _trees as trees
-from ._arrays import Group, Shape, to_array
+from ._arrays import CPU, Group, Shape, to_array, to_tensor
 from ._call import Call, State
-from ._node import untraced
-from ._snapshot import Snapshot
+from ._kernels import Primal
+from ._node import differentiating, untraced
+from ._snapshot import take_snapshot
 
 
 class DiffFunction(ABC):
@@ -79,7 +83,11 @@ class _ContextCall(Call):
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, _ = self.unflatten([to_array(tensor) for tensor in inputs])
-        ctx = Snapshot(self.start, {}).restore({}) if self.mapped else self.ctx
+        return self.read_outputs(self.call_forward(state, args))
+
+    def call_forward(self, state: State, args: Iterable[Any]) -> Any:
+        """Run the user's forward, keep its ctx, and return its outputs."""
+        ctx = take_snapshot(self.start).restore({}) if self.mapped else self.ctx
         returned = self.fun.forward(ctx, *args)
         if not isinstance(returned, (tuple, list)) or not returned:
             raise TypeError(
@@ -92,9 +100,9 @@ class _ContextCall(Call):
         else:
             self.ctx = ctx
         if self.tracked and ctx is not None:
-            state.saved = Snapshot(ctx, {})
+            state.saved = take_snapshot(ctx)
         self.bare = len(returned) == 2
-        return self.read_outputs(returned[1] if self.bare else tuple(returned[1:]))
+        return returned[1] if self.bare else tuple(returned[1:])
 
     def vjp(
         self,
@@ -110,29 +118,79 @@ class _ContextCall(Call):
             needed = {path[1] for path, flag in zip(self.input_paths, wanted, strict=True) if flag}
             needs = (False, *(position in needed for position in range(self.arity)))
         nested = trees.fill(self.result, [to_array(t) for t in self.all_cotangents(cotangents)])
-        with state.lock:
-            ctx = _context_for_backward(state)
+        returned = self.call_backward(state, needs, (nested,) if self.bare else nested)
+        return self.read_gradients("backward", returned, wanted)
+
+    def call_backward(self, state: State, needs: tuple[bool, ...], cotangents: Any) -> Any:
+        """Run the user's backward on the ctx as forward left it."""
+        snapshot, ctx = state.saved, None
+        if snapshot is not None:
+            # The caller's own ctx serves once, and only if untouched: backward may scribble on it.
+            mine = state.cache.setdefault("first", token := object()) is token
+            ctx = snapshot.original if mine and snapshot.intact(set()) else snapshot.restore({})
             if isinstance(ctx, dict):
                 ctx["needs_input_grad"] = needs
-            elif ctx is not None:
+            else:
                 try:  # noqa: SIM105 (suppress is slow for this path)
                     object.__setattr__(ctx, "needs_input_grad", needs)
                 except AttributeError:
                     pass  # a tuple or an array has nowhere for it
-            returned = self.fun.backward(ctx, *((nested,) if self.bare else nested))
-            return self.read_gradients("backward", returned, wanted)
+        return self.fun.backward(ctx, *cotangents)
 
 
-def _context_for_backward(state: State) -> Any:
-    """Return the caller's own ctx if nothing has touched it, and from then on a private copy."""
-    snapshot = state.saved
-    if snapshot is None:
-        return None
-    if not state.cache.get("used"):
-        state.cache["used"] = True
-        if snapshot.intact(set()):
-            return snapshot.original
-    return state.once("ctx", lambda: snapshot.restore({}))
+class _QuickNode(torch.autograd.Function):
+    """Serves the calls that `_quick.covers`, and binds the call only when it must."""
+
+    @staticmethod
+    def forward(node: Any, call: _ContextCall, *inputs: Tensor) -> Any:
+        node.call = call
+        node.save_for_backward(*inputs)
+        state = call.state = State()
+        result = call.call_forward(state, map(to_array, inputs))
+        if type(result) is np.ndarray and result.dtype.char in "fd" and result.dtype.isnative:
+            output = torch.from_numpy(result.copy())
+            node.shapes = [t.shape for t in inputs]
+            node.rest = inputs[0].dtype, result.shape, output.dtype
+            return output
+        call.bind(inputs, {})
+        outputs = call.read_outputs(result)
+        call.output_likes = [(t.shape, t.dtype, t.device) for t in outputs]
+        node.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(node: Any, *cotangents: Tensor) -> Any:
+        return untraced(_quick_backward, node, cotangents)
+
+
+_quick_apply = private.bare_apply(_QuickNode)
+
+
+def _quick_backward(node: Any, cotangents: tuple[Tensor, ...]) -> Any:
+    call, needs = node.call, node.needs_input_grad
+    if (
+        call.output_paths is not None
+        or differentiating()
+        or private.is_legacy_batched(cotangents[0])
+    ):
+        _bind_late(node)
+        return None, *Primal(call).pullback(node, cotangents)
+    returned = call.call_backward(call.state, needs, (to_array(cotangents[0]),))
+    fits = type(returned) is np.ndarray and [returned.shape] == node.shapes
+    if fits and returned.dtype.kind == "f":
+        return None, to_tensor(returned, node.rest[0], CPU, True)
+    _bind_late(node)
+    return None, *call.read_gradients("backward", returned, needs[1:])
+
+
+def _bind_late(node: Any) -> None:
+    """Record what the general code needs of a quick call, without unpacking its inputs."""
+    call = node.call
+    if call.output_paths is None:
+        dtype, *output = node.rest
+        call.arity, call.input_likes = len(node.shapes), [(s, dtype, CPU) for s in node.shapes]
+        call.result, call.output_likes = trees.Slot(0), [(*output, CPU)]
+        call.output_paths = [()]
 
 
 class _AutogradFunctionType(type(torch.autograd.Function)):  # type: ignore[misc]
@@ -179,8 +237,13 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
 
 def _apply(fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     call = _ContextCall(fun, ctx)
-    inputs = call.bind(args, {})
-    outputs = call.apply(inputs)
+    if _quick.covers(args) and not any(map(Tensor.is_inference, args)):
+        call.tracked = torch.is_grad_enabled()
+        outputs = _quick_apply(call, *args)
+        if call.output_paths is None:
+            return call.ctx, outputs
+    else:
+        outputs = call.apply(call.bind(args, {}))
     result = trees.fill(call.result, outputs)
     return (call.ctx, result) if call.bare else (call.ctx, *result)
 

@@ -2,6 +2,7 @@
 
 import copy
 import types
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from . import _trees as trees
 
 _MAX_DEPTH = 8  # a ctx may link to its predecessor, and that one to its own
+_SMALL = 4096  # entries of an array that is quickest compared as bytes
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
@@ -49,10 +51,10 @@ class Snapshot:
 
     def restore(self, made: dict[int, Any]) -> Any:
         """Return a new object with these contents."""
-        if self.array is not None:
-            return self.array
         if id(self) in made:
             return made[id(self)]
+        if self.array is not None:
+            return made.setdefault(id(self), self.array.copy(order="K"))
 
         def restored(fields: dict[Any, Any]) -> dict[Any, Any]:
             return {k: v.restore(made) if type(v) is Snapshot else v for k, v in fields.items()}
@@ -72,8 +74,59 @@ class Snapshot:
         return twin
 
 
+class FlatSnapshot:
+    """A quicker `Snapshot`, of a namespace or dict whose `fields` are atoms and small arrays."""
+
+    __slots__ = ("arrays", "fields", "original")
+
+    def __init__(self, original: Any, fields: dict[Any, Any], arrays: list[Any]) -> None:
+        self.original, self.fields, self.arrays = original, fields, arrays
+
+    def intact(self, seen: set[int]) -> bool:
+        now = self.original if type(self.original) is dict else vars(self.original)
+        if [*now] != [*self.fields] or not all(map(is_, now.values(), self.fields.values())):
+            return False
+        for array, shape, contents in self.arrays:
+            if array.shape != shape or array.tobytes("A") != contents:
+                return False
+        return True
+
+    def restore(self, made: dict[int, Any]) -> Any:
+        for array, shape, contents in self.arrays:
+            order: Any = "F" if np.isfortran(array) else "C"
+            made[id(array)] = np.ndarray(shape, array.dtype, bytearray(contents), order=order)
+        fields = {key: made.get(id(value), value) for key, value in self.fields.items()}
+        if type(self.original) is dict:
+            return fields
+        twin = _blank(self.original)
+        vars(twin).update(fields)
+        return twin
+
+
+def take_snapshot(ctx: Any) -> Snapshot | FlatSnapshot:
+    """Remember the contents of a ctx."""
+    kind: Any = type(ctx)
+    if kind is dict:
+        fields = ctx.copy()
+    elif kind is types.SimpleNamespace or (
+        kind.__new__ is object.__new__
+        and hasattr(ctx, "__dict__")
+        and not hasattr(kind, "__slots__")
+    ):
+        fields = vars(ctx).copy()
+    else:
+        return Snapshot(ctx, {})
+    arrays = []
+    for value in fields.values():
+        if type(value) is np.ndarray and value.size <= _SMALL and not value.dtype.hasobject:
+            arrays.append((value, value.shape, value.tobytes("A")))
+        elif type(value) not in _ATOMS:
+            return Snapshot(ctx, {})
+    return FlatSnapshot(ctx, fields, arrays)
+
+
 def _same_bits(a: Any, b: Any) -> bool:
-    if a.size > 4096 and a.dtype.kind in "fiu" and a.itemsize <= 8:  # saves two large copies
+    if a.size > _SMALL and a.dtype.kind in "fiu" and a.itemsize <= 8:  # saves two large copies
         return bool(np.array_equal(a.view(f"u{a.itemsize}"), b.view(f"u{a.itemsize}")))
     return bool(a.tobytes() == b.tobytes())
 
