@@ -225,3 +225,14 @@ def test_bad_input_is_named():
     for options in ({"linear_solver": "lu"}, {"tolerance": 0}, {"preconditioner": np.eye(3)}):
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             implicit(solver, residual, **options)
+
+
+def test_a_residual_that_has_changed_since_the_call_raises():
+    factor, p = 2.0, torch.ones((), dtype=torch.float64, requires_grad=True)
+    x = implicit(lambda p: p / factor, lambda x, p: factor * x - p)(p)
+    factor = 5.0
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="has changed since the call"):
+            torch.autograd.grad(x, p, retain_graph=True)
+    factor = 2.0
+    assert torch.autograd.grad(x, p)[0].item() == 0.5

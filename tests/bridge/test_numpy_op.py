@@ -491,3 +491,19 @@ def test_nothing_outlives_the_graph_without_the_garbage_collector(wrap, x):
         assert not alive
     finally:
         gc.enable()
+
+
+def test_rules_see_containers_as_the_call_left_them():
+    options, saved = {"factors": [2.0]}, {}
+
+    def scale(x, options):
+        saved["factor"] = options["factors"][0]
+        return x * saved["factor"] ** 2, saved
+
+    def scale_vjp(g, y, x, options, saved):
+        return g * options["factors"][0] * saved["factor"], None
+
+    op, x = numpy_op(scale, scale_vjp, residuals=True), torch.ones((), requires_grad=True)
+    first = op(x, options)
+    options["factors"][0] = 5.0
+    assert grad(first + op(x, options), x)[0].item() == 4 + 25

@@ -167,6 +167,17 @@ class _ImplicitCall(ArrayCall):
             self.captured = watcher.still_tracked() or self.captured
         if self.tracked and depends_on_others(residual, outputs):
             raise RuntimeError(self._capture_message())
+        if (error := self._distance_from_root(state, inputs, outputs, residual)) is not None:
+            raise RuntimeError(
+                f"The residual is not near zero at the solution of `{self.name}`: {error}. Either "
+                "the solver did not converge, or it solves other equations than the residual "
+                "states. If this accuracy is enough, raise `tolerance`."
+            )
+
+    def _distance_from_root(
+        self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor], residual: Tensor
+    ) -> str | None:
+        """Say how far `outputs` are from a root, or return None if they are near one."""
         x = as_vector([t for t in outputs if inexact(t.dtype)])
         if residual.numel() != x.numel():
             raise ValueError(
@@ -180,7 +191,7 @@ class _ImplicitCall(ArrayCall):
         scaled = [t * (1 + tolerance) if inexact(t.dtype) else t for t in outputs]
         with np.errstate(all="ignore"):
             if size == 0 or size <= np.linalg.norm(_doubles(self.residual(scaled, inputs)) - r):
-                return
+                return None
         # Otherwise a Newton step measures the distance to the root.
         detail = ""
         if np.isfinite(size):
@@ -190,13 +201,29 @@ class _ImplicitCall(ArrayCall):
                 detail = f", and its Jacobian there {failure}"
             else:
                 if distance <= tolerance * max(np.abs(_doubles(x)).max(), 1):
-                    return
+                    return None
                 detail = f", which puts the root about {distance:.1e} away"
-        raise RuntimeError(
-            f"The residual is not near zero at the solution of `{self.name}`: its norm is "
-            f"{size:.1e}{detail}. Either the solver did not converge, or it solves other "
-            "equations than the residual states. If this accuracy is enough, raise `tolerance`."
-        )
+        return f"its norm is {size:.1e}{detail}"
+
+    def _require_same_equations(
+        self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        """A derivative evaluates the residual anew, and what that closes over may have changed."""
+        with recording():
+            p, x = _leaves(inputs), _leaves(outputs, track=True)
+            error = self._distance_from_root(state, p, x, self.residual(x, p))
+        if error is not None:
+            state.cache.clear()  # it may hold the changed residual's system
+            raise RuntimeError(
+                f"The residual of `{self.name}` has changed since the call, and is no longer zero "
+                f"at the solution: {error}. Pass the values that change as parameters."
+            )
+
+    def _linearised(
+        self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> "_System":
+        state.once("checked", lambda: self._require_same_equations(state, inputs, outputs))
+        return self._system(state, inputs, outputs)
 
     def _system(
         self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
@@ -220,7 +247,7 @@ class _ImplicitCall(ArrayCall):
         cotangents: Group,
         wanted: Sequence[bool],
     ) -> Group:
-        system = self._system(state, inputs, outputs)
+        system = self._linearised(state, inputs, outputs)
         multiplier = self._solve(system, system.unknowns.pack(cotangents), True)
         found = system.pull(-multiplier, wanted)
         return [g if g is None else g.to(x) for g, x in zip(found, inputs, strict=True)]
@@ -228,11 +255,13 @@ class _ImplicitCall(ArrayCall):
     def jvp(
         self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Group
     ) -> Group:
-        system = self._system(state, inputs, outputs)
+        system = self._linearised(state, inputs, outputs)
         return system.unknowns.unpack(self._solve(system, -system.push(tangents), False))
 
     def higher_derivative(self, point: Point, request: Request) -> Group:
-        system = self._system(self.state_of(point.ticket), point.inputs, point.outputs)
+        at = (self.state_of(point.ticket), point.inputs, point.outputs)
+        self._require_same_equations(*at)
+        system = self._system(*at)
         solve = functools.partial(self._solve, system)
 
         def form(

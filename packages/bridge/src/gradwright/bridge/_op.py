@@ -72,6 +72,8 @@ class BlackBoxOp(Op):
     def _call_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = self._new_call()
         outputs = call.apply(call.bind(args, kwargs))
+        if call.arguments is not None:  # the caller may refill a list or a dict before backward
+            call.arguments = trees.copy_containers(call.arguments)
         return trees.fill(call.result, outputs)
 
 

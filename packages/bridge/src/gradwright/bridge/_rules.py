@@ -66,7 +66,7 @@ class RuleCall(ArrayCall):
                     f"`{self.name}` returned {trees.describe(result)}; with residuals=True it "
                     "must return (output, saved)."
                 )
-            result, state.saved = result[0], self.own(result[1])
+            result, state.saved = result[0], trees.copy_containers(self.own(result[1]))
         return self.read_outputs(result)
 
     def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:

@@ -60,6 +60,18 @@ def map_leaves(function: Callable[[Any, Path], Any], node: Any, path: Path = ())
     return rebuild(node, items) if changed else node
 
 
+def copy_containers(node: Any) -> Any:
+    """Return the same leaves in containers of their own."""
+    pairs = children(node)
+    if pairs is None or hasattr(node, "__del__"):  # a twin would release what this one owns
+        return node
+    old = dict(pairs)
+    items = {key: copy_containers(child) for key, child in old.items()}
+    if any(items[key] is not child for key, child in old.items()):
+        return rebuild(node, items)
+    return node if isinstance(node, tuple) else copy.copy(node)
+
+
 def flatten(tree: Any, select: Callable[[Any], bool]) -> tuple[list[Any], list[Path], Any]:
     """Return the selected leaves, their paths, and the tree with a `Slot` in place of each."""
     leaves: list[Any] = []
