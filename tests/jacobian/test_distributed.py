@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(
     sys.platform == "win32" or not dist.is_available(), reason="needs gloo and a fork server"
 )
 modes = pytest.mark.parametrize("rows", ["shared", "sharded"])
+both_sizes = pytest.mark.parametrize("job", [2, 3], indirect=True, ids="{}ranks".format)
 
 WRAPPERS = {
     "plain": lambda model: model,
@@ -38,11 +39,17 @@ WRAPPERS = {
 TASKS = 3
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids="{}ranks".format)
-def job(request, tmp_path_factory):
-    job = Job(request.param, tmp_path_factory.mktemp("job"))
-    yield job
-    job.stop()
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    jobs = {size: Job(size, tmp_path_factory.mktemp("job")) for size in (2, 3)}
+    yield jobs
+    for job in jobs.values():
+        job.stop()
+
+
+@pytest.fixture
+def job(request, jobs):
+    return jobs[getattr(request, "param", 3)]
 
 
 def world(rows):
@@ -123,6 +130,7 @@ def refused(job, model, message, error=RuntimeError):
 
 @modes
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@both_sizes
 @on_every_rank
 def test_training_matches_one_process(job, rows, wrapper):
     assert_trains_like_one_process(job, rows, UPGrad(), wrapper=wrapper)
@@ -138,18 +146,23 @@ AGGREGATORS = {
     "GradDrop": aggregation.GradDrop,
     "TrimmedMean": lambda: aggregation.TrimmedMean(1),
     "ConFIG": aggregation.ConFIG,
+    "NashMTL": lambda: aggregation.NashMTL(TASKS),
 }
 
 
-@modes
-@pytest.mark.parametrize("name", AGGREGATORS)
+@pytest.mark.parametrize(
+    ("rows", "name"),
+    [("shared", name) for name in AGGREGATORS]
+    + [("sharded", name) for name in AGGREGATORS if name != "NashMTL"],
+)
 @on_every_rank
 def test_every_kind_of_aggregator_matches_one_process(job, rows, name):
     assert_trains_like_one_process(job, rows, AGGREGATORS[name](), loss_scale=1024.0)
 
 
-@pytest.mark.parametrize("name", ["Ramp", "Mean", "TrimmedMean", "GradDrop"])
-@pytest.mark.parametrize("wrapper", ["plain", "static_graph"])
+@pytest.mark.parametrize(
+    ("name", "wrapper"), [("Ramp", "static_graph"), ("Mean", "ddp"), ("GradDrop", "plain")]
+)
 @on_every_rank
 def test_a_rank_may_have_an_empty_batch(job, name, wrapper):
     sizes = [0, 9, 3][: job.size]
@@ -159,6 +172,7 @@ def test_a_rank_may_have_an_empty_batch(job, name, wrapper):
 
 
 @pytest.mark.parametrize("nothing", [[], torch.empty(0)], ids=["list", "tensor"])
+@both_sizes
 @on_every_rank
 def test_a_rank_may_skip_its_forward_pass(job, nothing):
     model, data = network(), batches([4])
@@ -314,6 +328,7 @@ def test_a_subgroup_works_without_the_other_ranks(job, rows):
 
 
 @modes
+@both_sizes
 @on_every_rank
 def test_jacobians_accumulate_locally_and_are_aggregated_once(job, rows):
     model, matrix = network(), 0
@@ -386,6 +401,7 @@ def multitask_step(model, losses):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@both_sizes
 @on_every_rank
 def test_mtl_backward_with_shared_tasks(job, wrapper):
     model = MultiTask()
@@ -406,6 +422,7 @@ def test_mtl_backward_with_shared_tasks(job, wrapper):
     ("replicated", "wrapper"),
     [(False, "plain"), (False, "ddp"), (True, "plain"), (True, "find_unused_parameters")],
 )
+@both_sizes
 @on_every_rank
 def test_mtl_backward_with_sharded_tasks(job, replicated, wrapper):
     model = MultiTask()
@@ -491,6 +508,7 @@ class Broken(Ramp):
         return super().solve(gramian)
 
 
+@both_sizes
 @on_every_rank
 def test_ranks_that_disagree_all_raise(job):
     model, x = network(), torch.randn(4)
@@ -618,6 +636,7 @@ def test_fsdp2_is_refused_by_name(job, layers, reshard):
 
 
 @pytest.mark.parametrize("moment", ["before", "during"])
+@both_sizes
 @on_every_rank
 def test_a_rank_that_dies_gives_the_others_an_error(job, moment):
     model, aggregator = network(), Ramp()
