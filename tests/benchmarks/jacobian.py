@@ -13,6 +13,7 @@ from torch.func import functional_call, grad, vmap
 from gradwright import jacobian
 from gradwright.jacobian.aggregation import UPGrad
 from tests.benchmarks.timing import interleaved, print_table
+from tests.jacobian.reference import Opaque
 from tests.workloads import WORKLOADS
 
 
@@ -39,14 +40,9 @@ def ours(workload):
 
 
 def ours_measured(workload):
-    """A hook on the losses voids the proof of ownership, as any custom Function would."""
+    """A custom Function on the losses rules out a proof of ownership."""
     aggregator = UPGrad()
-
-    def backward(losses):
-        losses.register_hook(torch.clone)
-        jacobian.aggregate_backward(losses, aggregator)
-
-    return step_of(workload, backward)
+    return step_of(workload, lambda y: jacobian.aggregate_backward(Opaque.apply(y), aggregator))
 
 
 def autojac(workload):

@@ -85,7 +85,10 @@ class Differentiation:
         for at, tensor in enumerate(inputs):
             if edge_of(tensor)[0] not in graph.names or not self.m:
                 self.outcomes[at] = Outcome("unused", "the outputs do not depend on it")
-        if method == "auto" and self.m > 1:
+        self._loop_reason = 'method="loop" was asked for'
+        if method == "auto" and _is_few_scalars(graph, objectives):
+            self._loop_reason = "for a few scalar objectives, a pass for each costs least"
+        elif method == "auto":
             self._candidates = Candidates(graph, inputs)
             self._survey = survey(objectives, self._candidates)
             self._read_sites(self._candidates)
@@ -123,7 +126,7 @@ class Differentiation:
 
     def why_dense(self, position: int) -> str:
         if self._candidates is None:
-            return "there is one objective" if self.m == 1 else 'method="loop" was asked for'
+            return self._loop_reason
         return self._obstacles.get(position) or self._candidates.obstacle(
             position, self._survey.owners
         )
@@ -175,3 +178,13 @@ class Differentiation:
         require_room(self.m, inputs, "The part of the Jacobian that has no factors", _DENSE_REMEDY)
         stacked = map(DenseRows, stack_chunks(self.dense_chunks(), self.m, inputs))
         return Jacobian(self.m, self.inputs, self.rows | dict(zip(remaining, stacked, strict=True)))
+
+
+def _is_few_scalars(graph: Graph, objectives: Objectives) -> bool:
+    """Tell whether these look like task losses over a shared trunk, which own no samples."""
+    m = objectives.count
+    if m <= 1 or m > FEW:
+        return m <= 1
+    stacked = graph.names[graph.roots[0][0]] == "StackBackward0"
+    scalars = graph.inputs[graph.roots[0][0]] if stacked else objectives.outputs
+    return objectives.cotangents is not None or len(scalars) == m
