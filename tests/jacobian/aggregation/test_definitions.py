@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from scipy.optimize import nnls
+from scipy.optimize import lsq_linear
 from torch.nn.functional import normalize
 
 from gradwright.jacobian import aggregation
@@ -14,7 +14,8 @@ shapes = pytest.mark.parametrize("shape", [(2, 2), (6, 20), (30, 40), (12, 3), (
 
 
 def project_on_dual_cone(matrix, vector):
-    extra = nnls(matrix.T.numpy(), -vector.numpy(), maxiter=10_000)[0]
+    # SciPy 1.15 has an `nnls` that returns infeasible projections for dependent rows.
+    extra = lsq_linear(matrix.T.numpy(), -vector.numpy(), (0, torch.inf), "bvls", tol=1e-14).x
     return vector + torch.from_numpy(extra) @ matrix
 
 
