@@ -1,5 +1,6 @@
 """`attach` and `override` on stock modules."""
 
+import collections
 import copy
 import inspect
 
@@ -10,7 +11,7 @@ from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 from gradwright.modules import BackwardModule, attach, override, rules
-from tests.modules.layers import gradient, ruled
+from tests.modules.layers import Lambda, gradient, ruled
 
 
 def tied():
@@ -125,3 +126,34 @@ def test_only_what_the_rule_reads_is_saved():
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             rules.Spike(rule)(torch.ones(2, requires_grad=True))
         assert len(saved) == count
+
+
+def test_a_packed_sequence():
+    layer, x = nn.GRU(3, 3), torch.randn(4, 2, 3)
+
+    def run(x):
+        return layer(nn.utils.rnn.pack_padded_sequence(x, [4, 2]))[0].data
+
+    true = gradient(run, x)
+    attach(layer, rules.ScaleGradient(2))
+    assert_close(gradient(run, x), 2 * true)
+
+
+def test_a_scheduled_scale_reaches_the_copies_that_override_makes():
+    layer, scale = nn.Identity(), torch.tensor(2.0)
+    with override(layer, {"": rules.GradientReversal(scale)}):
+        scale.fill_(3)
+        assert gradient(layer, torch.ones(1)).item() == -3
+
+
+def test_named_tuples_in_a_compiled_graph():
+    pair = collections.namedtuple("Pair", "first second")
+    layer = ruled(Lambda(lambda x: (pair(x * 1, x * 2), x.max(0))), rules.ScaleGradient(3))
+
+    def run(x):
+        both, largest = layer(x)
+        return both.second + largest.values
+
+    torch.compiler.reset()
+    for call in (run, torch.compile(run, backend="aot_eager", fullgraph=True)):
+        assert gradient(call, torch.ones(1)).item() == 9

@@ -354,3 +354,24 @@ def test_a_shallow_copy_of_a_mixin_uses_its_own_settings():
     twin = copy.copy(layer)
     twin.negative_slope = 3.0
     assert [module(x).item() for module in (layer, twin, twin, layer)] == [-2, -3, -3, -2]
+
+
+def test_entries_of_lists_and_dicts_belong_to_the_call_and_backward_can_log():
+    class Square(nn.Module, BackwardModule):
+        def __init__(self):
+            super().__init__()
+            self.cache, self.last, self.log = {"passes": 0}, [None], []
+
+        def forward(self, x):
+            self.cache["x"] = self.last[0] = x
+            return x * x
+
+        def backward(self, grad):
+            self.cache["passes"] += 1
+            self.log.append(grad.item())
+            return grad * (self.cache["x"] + self.last[0])
+
+    layer, xs = Square(), [torch.tensor(x, requires_grad=True) for x in (1.0, 2.0, 3.0)]
+    sum(map(layer, xs)).backward()
+    assert [x.grad.item() for x in xs] == [2, 4, 6]
+    assert (layer.cache["passes"], layer.log) == (3, [1, 1, 1])

@@ -227,3 +227,20 @@ def test_private_torch_names_still_mean_the_same():
     y.backward(retain_graph=True)
     y.backward()
     assert seen == [True, True, False, False, False]
+
+
+def test_private_torch_func_names_still_mean_the_same():
+    private, x, seen = _torch_private, torch.ones(1), []
+
+    def look(v):
+        seen.append((len(private.func_levels(v)), private.has_tangent(v), private.has_tangent(x)))
+        return v.sum()
+
+    def draw(v):
+        with private.outside_vmaps([x]):
+            torch.rand(())  # an error inside the `vmap`
+        return v
+
+    torch.func.jvp(torch.func.grad(look), (x + 1,), (x,))
+    torch.vmap(draw)(x)
+    assert seen == [(3, True, False)]

@@ -228,4 +228,5 @@ def _copy(rule: Rule) -> Rule:
     if not isinstance(rule, BackwardModule) or rule.get_layer() is not None:
         return rule  # binding makes an instance, or says why it cannot
     called = [v for v in vars(rule).values() if callable(v) and not isinstance(v, RuleState)]
-    return copy.deepcopy(rule, {id(value): value for value in called})
+    shared = [vars(rule).get(name) for name in rule._shared]
+    return copy.deepcopy(rule, {id(value): value for value in called + shared})

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import _nests
 from ._call import Call, Gradients, describe
+from ._containers import Container
 from ._nests import Slot
 from ._state import Stale, contents, memo_of, view_of
 from ._torch_private import BUFFERS, CHILDREN, backward_will_reach, version
@@ -31,6 +32,7 @@ class BackwardPass:
     """
 
     cotangents: Gradients = ()
+    shown: tuple[tuple[Container, Any, Any], ...] = ()  # what backward got of each, and its entries
 
     def __init__(
         self, call: Call, tensors: list[Any], wanted: Sequence[bool], node: Any = None
@@ -73,7 +75,7 @@ class BackwardPass:
             # Break the cycles, so that the call's tensors are freed without the collector.
             for view in self.views.values():
                 view.__dict__.pop("forward", None)
-            self.views, self.initial = {}, []
+            self.views, self.initial, self.shown = {}, [], ()
 
     def _under_autocast(self, method: Callable[[Any, Any], Any], argument: Any) -> Any:
         rule = self.view(self.call.rule)
@@ -327,11 +329,17 @@ class BackwardPass:
 
     def _values(self, owner: Any) -> dict[tuple[str, str], Any]:
         call = self.call
-        live = () if call.traced else memo_of(call.rule).written_by_backward
+        live = set() if call.traced else memo_of(call.rule).written_by_backward
         values: dict[tuple[str, str], Any] = {}
         for holder, settings in call.settings:
             if holder is owner:
                 values = {("attribute", k): v for k, v in settings.items() if k not in live}
+        for container in call.containers:
+            if container.owner is owner and not (
+                container.name in live and vars(owner).get(container.name) is not container.original
+            ):
+                shown = values["attribute", container.name] = container.for_backward(live)
+                self.shown += ((container, shown, shown.copy()),)
         table = list(self.tensors)
         for slot, tensor, expected in call.held:
             if version(tensor) != expected:
@@ -347,6 +355,8 @@ class BackwardPass:
 
     def _keep_writes(self) -> None:
         """What backward assigned on a view goes on the object that it stands for."""
+        for container, shown, before in self.shown:
+            container.keep_writes(shown, before, memo_of(self.call.rule).written_by_backward)
         for owner, view, initial in self.initial:
             for key, value in contents(view):
                 if key not in initial or initial[key] is not value:

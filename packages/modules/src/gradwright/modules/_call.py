@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from torch import Tensor
 
+from ._containers import Container
 from ._state import Place
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class Call:
     kwargs: Any = None  # a template
     values: Sequence[tuple[Place, Any]] = ()  # a template for each thing the owners held
     settings: Sequence[tuple[Any, dict[str, Any]]] = ()  # per owner, its numbers and strings
+    containers: Sequence[Container] = ()
     held: Sequence[tuple[int, Tensor, int]] = ()  # slot, tensor and version, kept by reference
     defaults: Sequence[int] = ()  # the slots that get their true gradient unless the rule sets one
     blanks: Sequence[tuple[torch.Size, torch.dtype, torch.device]] = ()  # per output, if several
@@ -52,7 +54,7 @@ class Call:
 
     def release(self) -> None:
         """Let go of what autograd does not know to free."""
-        self.held = ()
+        self.held = self.containers = ()
         self.true_vjp = None
         self.released = True
 

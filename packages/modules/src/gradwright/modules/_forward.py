@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _nests, _nodes
 from ._call import Call, describe
+from ._containers import Container
 from ._nests import Slot
 from ._reach import UNHELD, Stops, only_from, reached, stops_at, stray_among
 from ._shortcut import Shortcut
@@ -247,6 +248,7 @@ class _Forward:
         before = {(id(owner), store, name): value for (owner, store, name), value in self.before}
         values: list[tuple[Place, Any]] = [(p, Slot(self.slot(v))) for p, v in self.evaluated]
         settings: dict[Any, dict[str, Any]] = {}
+        containers = []
         for place, value in survey(self.owners, traced=False):
             owner, store, name = place
             if before.get((id(owner), store, name), before) is not value:
@@ -255,7 +257,9 @@ class _Forward:
                 values.append((place, Slot(self.kept_slot(value))))
             elif type(value) in SETTINGS:
                 settings.setdefault(owner, {})[name] = value
-        self.call.values = values
+            elif type(value) in (list, dict) and self.rule._stateless_backward() is None:
+                containers.append(Container(owner, name, value))
+        self.call.values, self.call.containers = values, containers
         self.call.settings = list(settings.items())
 
     def kept_slot(self, tensor: Tensor) -> int:
@@ -382,7 +386,7 @@ class _EagerForward(_Forward):
             one_to_one
             and call.size == 2
             and layer is not None
-            and not (call.kwargs or call.values or call.autocast)
+            and not (call.kwargs or call.values or call.containers or call.autocast)
             and not (self.memo.mutates or self.declares_inplace())
             and self.rule._state is None
             and "_inputs" not in vars(layer)  # AnalogVNN's `Layer` needs a view

@@ -49,7 +49,7 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
     items = [(key, _replace(item, kind, replacement)) for key, item in items]
     if isinstance(value, (tuple, list)):
         members = [item for _, item in items]
-        return type(value)(*members) if hasattr(value, "_fields") else type(value)(members)
+        return _sequence_like(value, members)
     if type(value) is dict:
         return dict(items)
     rebuilt = copy.copy(value)
@@ -59,6 +59,11 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
         else:
             object.__setattr__(rebuilt, key, item)
     return rebuilt
+
+
+def _sequence_like(value: Any, members: list[Any]) -> Any:
+    # `_make` skips a named tuple's own checks, such as PackedSequence's, which slots would fail.
+    return type(value)._make(members) if hasattr(value, "_make") else type(value)(members)
 
 
 def extract(value: Any, tensors: list[Tensor]) -> Any:

@@ -48,7 +48,7 @@ class Eager(Function):
         if call.released:
             raise freed(call)
         gradients = BackwardPass(call, tensors, ctx.needs_input_grad[1:], ctx).run(cotangents)
-        if (call.held or call.true_vjp) and not backward_keeps_graph():
+        if (call.held or call.true_vjp or call.containers) and not backward_keeps_graph():
             call.release()
         return None, *gradients
 

@@ -88,6 +88,7 @@ class BackwardModule(ABC):
     _link: "Attachment | None" = None
     _state: RuleState | None = None
     _kept: tuple[str, ...] = ()
+    _shared: tuple[str, ...] = ()  # attributes that the copies made by `override` have in common
     _disable_autograd_backward: bool = False
     _is_mixin: ClassVar[bool] = False
 

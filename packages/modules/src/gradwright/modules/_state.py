@@ -27,7 +27,7 @@ class Memo:
     def __init__(self) -> None:
         self.probed: set[bool] = set()  # the values of `training` that forward has run with
         self.mutates = False  # whether forward changes an argument in place
-        self.written_by_backward: set[str] = set()
+        self.written_by_backward: set[Any] = set()
         self.shortcut: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Rules that adjust a layer's true input gradient. Its parameters keep theirs."""
+"""Rules that adjust a layer's true input gradient. Under `attach`, its parameters keep theirs."""
 
 from typing import Any
 
@@ -28,6 +28,7 @@ class ScaleGradient(BackwardModule):
 
     saves = ("vjp",)
     linear = True
+    _shared = ("scale",)
 
     def __init__(self, scale: float | Tensor) -> None:
         super().__init__()
@@ -48,6 +49,7 @@ class GradientReversal(BackwardModule):
 
     saves = ("vjp",)
     linear = True
+    _shared = ("scale",)
 
     def __init__(self, scale: float | Tensor = 1.0) -> None:
         super().__init__()
