@@ -13,11 +13,13 @@ from torch import Tensor
 from . import _quick
 from . import _torch_private as private
 from . import _trees as trees
-from ._arrays import CPU, Group, Shape, to_array, to_tensor
+from ._arrays import CPU, Group, Shape, to_array
 from ._call import Call, State
 from ._kernels import Primal
 from ._node import differentiating, untraced
 from ._snapshot import take_snapshot
+
+_PLAIN = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 class DiffFunction(ABC):
@@ -147,7 +149,7 @@ class _QuickNode(torch.autograd.Function):
         node.save_for_backward(*inputs)
         state = call.state = State()
         result = call.call_forward(state, map(to_array, inputs))
-        if type(result) is np.ndarray and result.dtype.char in "fd" and result.dtype.isnative:
+        if type(result) is np.ndarray and result.dtype in _PLAIN:
             output = torch.from_numpy(result.copy())
             node.shapes = [t.shape for t in inputs]
             node.rest = inputs[0].dtype, result.shape, output.dtype
@@ -176,9 +178,12 @@ def _quick_backward(node: Any, cotangents: tuple[Tensor, ...]) -> Any:
         _bind_late(node)
         return None, *Primal(call).pullback(node, cotangents)
     returned = call.call_backward(call.state, needs, (to_array(cotangents[0]),))
-    fits = type(returned) is np.ndarray and [returned.shape] == node.shapes
-    if fits and returned.dtype.kind == "f":
-        return None, to_tensor(returned, node.rest[0], CPU, True)
+    if (
+        type(returned) is np.ndarray
+        and returned.dtype in _PLAIN
+        and [returned.shape] == node.shapes
+    ):
+        return None, torch.from_numpy(returned.copy())  # the engine casts it to the input's dtype
     _bind_late(node)
     return None, *call.read_gradients("backward", returned, needs[1:])
 

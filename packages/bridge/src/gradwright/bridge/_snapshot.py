@@ -2,7 +2,6 @@
 
 import copy
 import types
-from operator import is_
 from typing import Any
 
 import numpy as np
@@ -84,8 +83,11 @@ class FlatSnapshot:
 
     def intact(self, seen: set[int]) -> bool:
         now = self.original if type(self.original) is dict else vars(self.original)
-        if [*now] != [*self.fields] or not all(map(is_, now.values(), self.fields.values())):
+        if len(now) != len(self.fields):
             return False
+        for key, value in self.fields.items():
+            if now.get(key, self) is not value:
+                return False
         for array, shape, contents in self.arrays:
             if array.shape != shape or array.tobytes("A") != contents:
                 return False

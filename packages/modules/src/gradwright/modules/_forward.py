@@ -73,18 +73,19 @@ def apply_rule(rule: "BackwardModule", args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _take_shortcut(rule: "BackwardModule", shortcut: Shortcut, x: Tensor) -> Any:
-    was = version(x)
+    pure = shortcut.elementary  # it changes neither its input nor its layer
+    was = pure or version(x)
     source = stand_in(x) if shortcut.needs_alias else x
     y = shortcut.forward(source)
     call = shortcut.call_for(x)
-    if version(x) != was:
+    if not pure and version(x) != was:
         raise late_mutation(rule, call.layer)
-    if type(y) is Tensor and y.is_floating_point() and shortcut.holds():
+    if type(y) is Tensor and y.is_floating_point() and (pure or shortcut.holds()):
         if rule._link is not None and y is not source and not only_from(y, source):
             refuse_stray(rule, call.layer, stray_among([y], [source]))
         true_vjp = shortcut.true_vjp(y, source) if shortcut.keeps_vjp else None
-        y = y.detach()
-        return shortcut.apply((shortcut, call, y.clone() if share_memory(y, x) else y, true_vjp), x)
+        y = y.detach().clone() if y is x or share_memory(y, x) else y.detach()
+        return shortcut.apply((shortcut, call, y, true_vjp), x)
     # Forward did something new: finish as the general path would have.
     memo_of(rule).shortcut = None
     before = [

@@ -63,8 +63,8 @@ class Shortcut:
         self.forward = call.rule._bare_forward()
         self.stateless_backward = call.rule._stateless_backward()
         self.keeps_vjp = "vjp" in call.saves
-        elementary = getattr(self.forward, "__func__", None) in _ELEMENTARY
-        self.needs_alias = self.keeps_vjp and not elementary
+        self.elementary = getattr(self.forward, "__func__", None) in _ELEMENTARY
+        self.needs_alias = self.keeps_vjp and not self.elementary
 
     def true_vjp(self, y: Tensor, source: Tensor) -> Pullback:
         """The derivative of `y` by what forward got, without a nested pass where none is needed."""
@@ -82,7 +82,7 @@ class Shortcut:
         except Exception:  # a new value that cannot be compared, such as a tensor
             return False
         # A tensor that has replaced a number may compare equal to it.
-        return all(map(is_, map(getitem, self.homes, self.names), self.numbers))
+        return not self.numbers or all(map(is_, map(getitem, self.homes, self.names), self.numbers))
 
     def call_for(self, x: Tensor) -> Call:
         call = self.call
