@@ -156,7 +156,9 @@ def test_aggregates_add_up_in_grad_beside_an_ordinary_backward(device):
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def compiled(request):
     torch.compiler.reset()
-    yield lambda model: torch.compile(model, backend=request.param)
+    # A cached backward pass donates its buffers or not as the test that compiled it did.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield lambda model: torch.compile(model, backend=request.param)
     torch.compiler.reset()
 
 
