@@ -87,6 +87,13 @@ def test_a_users_exception_comes_through_even_if_raised_once(model, m):
     assert_exact(losses, model.parameters())
 
 
+@pytest.mark.parametrize("m", [3, 16])
+def test_a_float32_gramian_of_long_rows_keeps_its_digits(m):
+    rows = torch.rand(m, 2**22 // (1 + m // 8))
+    weight = nn.Parameter(torch.zeros(rows.shape[1]))
+    assert_near(jacobian.gramian(rows @ weight), rows.double() @ rows.double().T, 2e-6)
+
+
 @pytest.mark.parametrize("age", ["young", "old"])
 @pytest.mark.parametrize("mix", [False, True])
 def test_retained_grads_stay_as_they_were(model, finish, age, mix):
@@ -99,7 +106,9 @@ def test_retained_grads_stay_as_they_were(model, finish, age, mix):
     if age == "old":
         gc.collect()
     losses = finish(per_sample(out.cumsum(0) if mix else out))
-    actual = jacobian.jac(losses, list(model.parameters()), retain_graph=True)
+    actual = jacobian.jac(
+        losses, list(model.parameters()), retain_graph=True, parallel_chunk_size=4
+    )
     assert hidden.grad is None
     assert out.grad is marker
     assert (marker == 1).all()
@@ -167,12 +176,12 @@ print("freed")
     assert done.stdout == "freed\n"
 
 
-def test_threads_share_a_model():
+def test_threads_share_a_model_and_its_graphs():
     model = nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Linear(6, 2)).double()
-    graphs = [per_sample(model(torch.randn(5, 3).double())) for _ in range(4)]
+    graphs = [per_sample(model(torch.randn(5, 3).double())) for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(jacobian.gramian, graphs * 5))
-    for losses, result in zip(graphs * 5, results, strict=True):
+        results = list(pool.map(jacobian.gramian, graphs * 25))
+    for losses, result in zip(graphs * 25, results, strict=True):
         rows = as_matrix(loop_rows(losses, list(model.parameters())))
         assert_near(result, rows @ rows.T)
 

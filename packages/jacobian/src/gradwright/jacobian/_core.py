@@ -38,10 +38,11 @@ class Outcome(NamedTuple):
 def differentiating(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[None]:
     """The context for all passes over `graph` and all arithmetic on their results."""
     with (
-        retained_grads_untouched(graph.names),
+        retained_grads_untouched(graph.names) as retaining,
         private.ddp_kept_quiet(graph.names),
         exact_arithmetic(tensors),
     ):
+        graph.can_batch &= not retaining  # a batched gradient would escape from vmap into `.grad`
         try:
             yield
         except RuntimeError as error:
@@ -140,11 +141,11 @@ class Differentiation:
         inputs = [self.inputs[at] for at in self.remaining]
         if not inputs:
             return iter(())
-        batch = self._chunk_size or 1
-        if self._chunk_size is None and self.m > FEW:
+        batch = 1
+        if self._chunk_size is not None or self.m > FEW:
             above = self.graph.above(edge_of(tensor)[0] for tensor in inputs)
             edges = [*self.graph.roots, *((node, 0) for node in above)]
-            batch = batch_size(self.graph, inputs, edges)
+            batch = batch_size(self.graph, inputs, edges, self._chunk_size)
 
         def seeds(start: int, stop: int) -> list[tuple[Edge, Tensor]]:
             rows = self.objectives.row_seeds(start, stop)

@@ -47,10 +47,14 @@ def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> l
     return stacked
 
 
-def batch_size(graph: Graph, inputs: Sequence[Tensor], edges: Iterable[Edge]) -> int:
+def batch_size(
+    graph: Graph, inputs: Sequence[Tensor], edges: Iterable[Edge], asked: int | None
+) -> int:
     """Return how many rows to differentiate at once, if their cotangents pass through `edges`."""
-    if graph.contains(private.COMPILED):
+    if not graph.can_batch:
         return 1
+    if asked is not None:
+        return asked
     try:
         largest = max(torch.Size(graph.shape(edge)).numel() for edge in edges)
     except private.UnreadableNodeError:

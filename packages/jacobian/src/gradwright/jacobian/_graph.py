@@ -29,6 +29,7 @@ class Graph:
         names: Each node's `name()`.
         inputs: The edge in each of a node's slots; None where that input needs no gradient.
         consumers: The slots in which any of a node's outputs are used.
+        can_batch: False once it is known that a backward pass must not run under vmap.
     """
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
@@ -55,6 +56,7 @@ class Graph:
         if len(self.nodes) > 4 * _LONGEST_RECURSION:
             self._keep_freeable()
 
+        self.can_batch = not self.contains(private.COMPILED)
         if self.contains(private.REENTRANT_CHECKPOINT):
             raise RuntimeError(
                 "The graph holds a reentrant checkpoint, which hides its parameters from autograd. "

@@ -1,6 +1,7 @@
 """Finding out whether user hooks are at work, since torch cannot list those on tensors."""
 
 import functools
+import threading
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from typing import Any, ClassVar
@@ -82,6 +83,7 @@ class Watch:
         self, graph: Graph, seeds: Sequence[tuple[Edge, Tensor]], receivers: Container[Node]
     ) -> None:
         self._graph = graph
+        self._thread = threading.get_ident()
         self._seeds = [(seed, seed.clone()) for _, seed in seeds]
         self._sent = dict(seeds)
         self._held: dict[Edge, Tensor] = {}
@@ -101,6 +103,8 @@ class Watch:
         return handle
 
     def _after(self, node: Node, produced: Gradients, received: Gradients) -> Gradients:
+        if threading.get_ident() != self._thread:
+            return produced
         for number, gradient in enumerate(received):
             self.check((node, number), gradient)
         return tuple(

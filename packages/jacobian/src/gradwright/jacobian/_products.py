@@ -8,6 +8,9 @@ from torch import Tensor
 
 from . import _torch_private as private
 
+# BLAS may add a dot product's terms one by one, and float32 then drifts by 1e-4 over 1e7 of them.
+_LONGEST_SUM = 2**16
+
 
 def piece_size(device: torch.device) -> int:
     """Return how many elements a temporary tensor should have.
@@ -31,7 +34,11 @@ def row_products(rows: Tensor) -> Tensor:
         and (linear := private.onednn_linear())
     ):
         return linear(rows, rows)
-    return rows @ rows.T
+    if rows.shape[1] <= _LONGEST_SUM:
+        return rows @ rows.T
+    first, *others = (piece @ piece.T for piece in rows.split(_LONGEST_SUM, dim=1))
+    total: Tensor = sum(others, first.double())
+    return total.to(rows.dtype)
 
 
 def as_real_matrix(rows: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ _TABLE: dict[str, Passage] = {
     "Mv Convolution NativeGroupNorm NllLoss": _fixed([0]),
     "NllLoss2D": _fixed([0, 2, 3]),
     "Embedding": _fixed(),
-    _ATTENTION: _fixed([0], [0], [0]),
+    _ATTENTION: _fixed([0, 1], [0, 1], [0, 1]),
     "NativeBatchNorm CudnnBatchNorm": _batch_norm,
     "NativeLayerNorm FusedRmsNorm": _first_input(lambda s, n: n - len(s("normalized_shape"))),
     "ConstantPadNd": _first_input(lambda saved, ndim: ndim - len(saved("pad")) // 2),

@@ -52,13 +52,13 @@ _non_leaves = _NonLeafTensors()
 
 
 @contextlib.contextmanager
-def retained_grads_untouched(nodes: Container[Node]) -> Iterator[None]:
-    """On exit, put back the `.grad` of each tensor that one of `nodes` produced."""
+def retained_grads_untouched(nodes: Container[Node]) -> Iterator[bool]:
+    """On exit, put back the `.grad` of each tensor of `nodes`. Yields whether any retains one."""
     with private.plain_tensor_calls():
         retaining = [t for t in _non_leaves.scan() if t.retains_grad and t.grad_fn in nodes]
     before = [tensor.grad for tensor in retaining]
     try:
-        yield
+        yield bool(retaining)
     finally:
         for tensor, grad in zip(retaining, before, strict=True):
             tensor.grad = grad

@@ -118,7 +118,7 @@ class SiteReader:
                 for edge, block in rows.items()
             ]
 
-        chunks = row_chunks(seeds, self._m, inputs, batch or batch_size(graph, inputs, rows))
+        chunks = row_chunks(seeds, self._m, inputs, batch_size(graph, inputs, rows, batch))
         return stack_chunks(chunks, self._m, inputs)
 
     def _read(self, slot: Slot) -> Tensor | Outer | None:

@@ -34,12 +34,11 @@ def sweep(
     caller = threading.get_ident()
 
     def before(node: Node, gradients: Gradients) -> None:
-        cotangent = None if gradients[0] is None else unsealed(gradients[0])
-        # CPU nodes run in the calling thread, so any other is another pass over the same graph.
-        if cotangent is not None and (threading.get_ident() == caller or not cotangent.is_cpu):
-            collect(node, cotangent)
+        if gradients[0] is not None and threading.get_ident() == caller:
+            collect(node, unsealed(gradients[0]))
 
-    with ExitStack() as hooks:
+    # With every node run in this thread, the hooks can tell this pass from any other on the graph.
+    with torch.autograd.set_multithreading_enabled(False), ExitStack() as hooks:
         # For a node that it goes on to run, `autograd.grad` returns the cotangent from before the
         # tensor's hooks. A pre-hook sees it after them.
         for node in nodes:
