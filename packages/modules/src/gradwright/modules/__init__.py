@@ -2,8 +2,9 @@
 
 from . import rules
 from ._attach import Attachment, attach, override
+from ._basic_rules import BackwardFunction, BackwardIdentity, BackwardUsingForward
 from ._layer import Layer
-from ._rule import BackwardFunction, BackwardIdentity, BackwardModule, BackwardUsingForward
+from ._rule import BackwardModule
 
 __all__ = [
     "Attachment",

@@ -12,7 +12,8 @@ import torch
 from torch import nn
 
 from ._attention import ProjectingForward, is_never_called
-from ._rule import BackwardModule, Rule, RuleState, bind
+from ._binding import Rule, bind
+from ._rule import BackwardModule, RuleState
 from ._state import memo_of
 
 

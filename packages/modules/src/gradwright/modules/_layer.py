@@ -4,8 +4,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from ._binding import Rule, bind
 from ._intercept import intercept_forward
-from ._rule import BackwardModule, PerCall, Rule, bind
+from ._rule import BackwardModule, PerCall
 
 Self = TypeVar("Self", bound="Layer")
 

@@ -1,4 +1,4 @@
-"""`BackwardModule`, and the three rules that come with it."""
+"""`BackwardModule`, the base class of every rule."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -11,13 +11,14 @@ from torch.compiler import is_dynamo_compiling
 
 from . import _saves
 from ._backward import BackwardPass, running
-from ._forward import apply_rule
+from ._dispatch import apply_rule
 from ._intercept import intercept_forward
 from ._state import view_of
 from ._torch_private import BUFFERS, CHILDREN, PARAMETERS
 
 if TYPE_CHECKING:
     from ._attach import Attachment
+
 
 Self = TypeVar("Self", bound="BackwardModule")
 
@@ -256,9 +257,6 @@ class BackwardModule(ABC):
         kind = type(self)
         if kind._call_impl_backward is not BackwardModule._call_impl_backward:
             return None
-        if kind is BackwardFunction:
-            function: Callable[..., Any] = self._backward_function
-            return function
         return self.backward if _saves.ignores_self(kind.backward) else None
 
     def _call_impl_backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
@@ -412,104 +410,3 @@ def _kept_by(kind: type) -> tuple[str, ...]:
 
 
 _FORWARDS = ("forward", "_plain_forward")
-
-
-class BackwardIdentity(BackwardModule):
-    """Hands each cotangent back unchanged, as the gradient of the input in the same position."""
-
-    saves: tuple[str, ...] | None = ()
-    linear = True
-
-    def backward(self, *grad_outputs: Any) -> Any:
-        return grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs or None
-
-
-class BackwardFunction(BackwardModule):
-    """A rule made of a function `backward_function(*grad_outputs)`.
-
-    Args:
-        backward_function: Returns what `BackwardModule.backward` would.
-        layer: The layer, if it is known already.
-    """
-
-    def __init__(
-        self, backward_function: Callable[..., Any], layer: nn.Module | None = None
-    ) -> None:
-        self.set_backward_function(backward_function)
-        super().__init__(layer)
-
-    @property
-    def backward_function(self) -> Callable[..., Any]:
-        """The function; it can be assigned."""
-        return self._backward_function
-
-    @backward_function.setter
-    def backward_function(self, function: Callable[..., Any]) -> None:
-        self.set_backward_function(function)
-
-    def set_backward_function(self, backward_function: Callable[..., Any]) -> "BackwardFunction":
-        """Replace the function, and return the rule."""
-        if not callable(backward_function):
-            raise TypeError(
-                f"`backward_function` must be callable, got {type(backward_function).__name__}"
-            )
-        self._backward_function = backward_function
-        if type(self) is BackwardFunction and self.saves is None:
-            self._kept = _saves.mentioned([backward_function])
-        return self
-
-    def backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
-        return self._backward_function(*grad_outputs, **kwargs)
-
-    def _name(self) -> str:
-        function = self._backward_function
-        return f"{type(self).__name__}({getattr(function, '__name__', type(function).__name__)})"
-
-
-class BackwardUsingForward(BackwardModule):
-    """Runs the forward pass on the cotangents, as a reciprocal device would."""
-
-    saves: tuple[str, ...] | None = ()
-
-    def backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
-        return self._call_impl_forward(*grad_outputs, **kwargs)
-
-
-Rule = type[BackwardModule] | BackwardModule | Callable[..., Any]
-
-
-def as_rule(rule: Rule) -> BackwardModule:
-    """Turn a class, an instance or a function into an instance."""
-    if isinstance(rule, type) and issubclass(rule, BackwardModule):
-        return rule()
-    if isinstance(rule, BackwardModule):
-        return rule
-    if isinstance(rule, type) or not callable(rule):
-        raise TypeError(
-            "`rule` must be a BackwardModule, a subclass of it or a function of the cotangents, "
-            f"got {rule!r}"
-        )
-    return BackwardFunction(rule)
-
-
-def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
-    """Return `rule` as an instance that belongs to `layer`."""
-    if isinstance(rule, type) and issubclass(rule, BackwardModule):
-        first = next(iter(inspect.signature(rule).parameters.values()), None)
-        # AnalogVNN builds a class as `rule(layer)`.
-        takes_layer = first is not None and (
-            first.name == "layer"
-            or first.kind is first.VAR_POSITIONAL
-            or (first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD)
-        )
-        rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
-    instance = as_rule(rule)
-    if instance.get_layer() is not layer or instance._link is not None or instance._is_mixin:
-        unbound = instance.get_layer() is None
-        try:
-            instance.set_layer(layer)
-        except BaseException:
-            if unbound:
-                instance._unbind()
-            raise
-    return instance

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._basic_rules import BackwardIdentity
+from .._binding import Rule
 from .._layer import Layer
-from .._rule import BackwardIdentity, BackwardModule, Rule
+from .._rule import BackwardModule
 from ._arguments import number, positive
 
 

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._binding import Rule
 from .._layer import Layer
-from .._rule import BackwardModule, Rule
+from .._rule import BackwardModule
 from ._arguments import positive
 
 

@@ -1,0 +1,49 @@
+"""Turn a class, an instance or a function into a rule that belongs to a layer."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ._basic_rules import BackwardFunction
+from ._rule import BackwardModule
+
+Rule = type[BackwardModule] | BackwardModule | Callable[..., Any]
+
+
+def as_rule(rule: Rule) -> BackwardModule:
+    """Turn a class, an instance or a function into an instance."""
+    if isinstance(rule, type) and issubclass(rule, BackwardModule):
+        return rule()
+    if isinstance(rule, BackwardModule):
+        return rule
+    if isinstance(rule, type) or not callable(rule):
+        raise TypeError(
+            "`rule` must be a BackwardModule, a subclass of it or a function of the cotangents, "
+            f"got {rule!r}"
+        )
+    return BackwardFunction(rule)
+
+
+def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
+    """Return `rule` as an instance that belongs to `layer`."""
+    if isinstance(rule, type) and issubclass(rule, BackwardModule):
+        first = next(iter(inspect.signature(rule).parameters.values()), None)
+        # AnalogVNN builds a class as `rule(layer)`.
+        takes_layer = first is not None and (
+            first.name == "layer"
+            or first.kind is first.VAR_POSITIONAL
+            or (first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD)
+        )
+        rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
+    instance = as_rule(rule)
+    if instance.get_layer() is not layer or instance._link is not None or instance._is_mixin:
+        unbound = instance.get_layer() is None
+        try:
+            instance.set_layer(layer)
+        except BaseException:
+            if unbound:
+                instance._unbind()
+            raise
+    return instance
