@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 
 from gradwright import safe
+from gradwright.safe import _torch_private
 
 
 @pytest.fixture
@@ -124,6 +125,40 @@ def test_hooks_that_need_real_tensors_and_retain_grad_work(x):
     points.retain_grad()
     safe.laplacian(y, points).sum().backward()
     assert_close(x.grad, -x.cos())
+
+
+@pytest.mark.parametrize("create_graph", [True, False])
+@pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
+@pytest.mark.parametrize("operator", ["laplacian", "divergence", "nested"])
+def test_retain_grad_inside_the_model_acts_as_in_the_loop(x, operator, activation, create_graph):
+    def run(batched):
+        hidden = activation(x - 0.5)
+        hidden.retain_grad()
+        field = hidden * x.sin() if operator != "nested" else hidden + x.sin()
+        options = {"batched": batched, "create_graph": create_graph}
+        if operator == "laplacian":
+            result = safe.laplacian(field.sum(1), x, **options)
+        elif operator == "divergence":
+            result = safe.divergence(field, x, **options)
+        else:
+            result = safe.divergence(safe.derivative(field.sum(1), x), x, **options)
+        return result, torch.autograd.grad(field.sum() + result.sum(), x), hidden.grad
+
+    assert_close(run(batched=True), run(batched=False))
+
+
+def test_a_hook_that_keeps_its_gradient_gets_ordinary_tensors(x):
+    kept, hidden = [], x.tanh()
+    hidden.register_hook(kept.append)
+    safe.laplacian(hidden.square().sum(1), x)
+    assert torch.stack(kept).isfinite().all()
+
+
+def test_a_model_that_keeps_no_gradient_is_batched(x):
+    seen, hidden = [], x.tanh()
+    hidden.register_hook(lambda g: seen.append(_torch_private.is_batched(g)))
+    safe.laplacian(hidden.square().sum(1), x)
+    assert sum(seen) == 1
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

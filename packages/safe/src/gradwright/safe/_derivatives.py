@@ -17,6 +17,8 @@ from ._structure import diagnose_structure
 
 # On a CPU, batching more points times coordinates than this spills the cache and gets slower.
 _CPU_BATCH = 8192
+# With two coordinates and fewer points than this, batching saves less than checking for it costs.
+_FEW_POINTS = 512
 
 _DERIVATIVE_BY = "gradwright.safe.derivative_by"
 _MAY_BE_ZERO = (Reason.NOT_IN_GRAPH, Reason.NO_GRAD, Reason.INFERENCE_MODE)
@@ -92,7 +94,8 @@ def _diagonal(
     pull_back = Pullback([v], [x], source)
     basis = torch.eye(d, dtype=v.dtype, device=v.device)
     one_hots = basis.view(d, *[1] * (v.ndim - 1), d).expand(d, *v.shape)
-    if batched and d > 1 and pull_back.can_batch():
+    pays = d > 2 or (d == 2 and x.numel() >= d * _FEW_POINTS)
+    if batched and pays and pull_back.can_batch():
         chunk_size = max(4, _CPU_BATCH * d // x.numel()) if x.is_cpu else d
         row = torch.vmap(
             lambda one_hot: pull_back([one_hot], create_graph)[0],
@@ -147,7 +150,7 @@ def derivative(
         create_graph: Make the result differentiable, by `x` and by the parameters.
         strict: Raise if `y` does not depend on `x`, instead of returning zeros.
         batched: Take the second derivatives of all coordinates in one vmapped pass where the ops
-            allow it. Turn it off if tensors inside the model have hooks or `retain_grad`.
+            allow it. Turn it off if a hook inside the model must see ordinary tensors.
 
     Returns:
         A tensor of the shape of `x`.

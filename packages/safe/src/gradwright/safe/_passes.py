@@ -1,5 +1,6 @@
 """Backward passes whose results are differentiated again."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
@@ -14,13 +15,15 @@ from ._graph import Graph, edge_of, op_name, walk
 from ._torch_private import in_transform
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
+# Not ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph, which
+# `_keeps_gradients` could not follow.
 _BATCHABLE = frozenset(
     """
     AccumulateGrad Abs Add Addmm Alias Atan Bmm Cat Clone Cos Cosh Div Elu EluBackward Erf Exp
-    Expand Gelu GeluBackward LeakyRelu LeakyReluBackward Log Log1P Mean Mm Mul Mv Neg Permute Pow
+    Expand Gelu GeluBackward LeakyRelu Log Log1P Mean Mm Mul Mv Neg Permute Pow
     Reciprocal Relu Rsqrt Rsub Select SelectBackward Sgn Sigmoid SigmoidBackward Sin Sinh Slice
     SliceBackward Softplus SoftplusBackward Split Sqrt Squeeze Stack Sub Sum T Tanh TanhBackward
-    ThresholdBackward ToCopy Transpose Unbind UnsafeView Unsqueeze View Where Silu
+    ToCopy Transpose Unbind UnsafeView Unsqueeze View Where Silu
     """.split()  # noqa: SIM905
 )
 
@@ -90,8 +93,9 @@ class Pullback:
         self._outputs = [outputs[i] for i in self._live]
         self._inputs = inputs
         self._custom: list[Node] = []
+        self._source = source
         # Batchable built-in ops have batchable built-in derivatives, so that walk can be saved.
-        self._batchable: bool = source is not None and source.can_batch()
+        self._batchable: bool = source is not None and source._batchable
         if not self._batchable:
             nodes = list(walk(y.grad_fn for y in self._outputs if y.grad_fn is not None))
             node_types: set[type] = set(map(type, nodes))
@@ -100,10 +104,26 @@ class Pullback:
                 self._custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
 
     def can_batch(self) -> bool:
-        # Under vmap, retain_grad would keep a batched tensor beyond its life.
-        if in_transform() or any(t.retains_grad for t in (*self._outputs, *self._inputs)):
+        """Whether a pass may run under vmap. Finding out can take a pass of its own."""
+        if in_transform() or not self._batchable:
             return False
-        return self._batchable
+        # The nodes that `source` added are out of the user's reach, and its graph is the smaller.
+        return not (self._source or self)._keeps_gradients()
+
+    def _keeps_gradients(self) -> bool:
+        """Whether `retain_grad` or a hook keeps a gradient, which must not outlive a vmap.
+
+        No node tells. But a kept gradient keeps its graph, and with it the cotangent that it came
+        from. The cotangents are zeros, so that they add nothing where they are kept.
+        """
+        cotangents = [torch.zeros_like(y, requires_grad=True) for y in self._outputs]
+        references = [weakref.ref(cotangent) for cotangent in cotangents]
+        if cotangents:
+            torch.autograd.grad(
+                self._outputs, self._inputs, cotangents, create_graph=True, allow_unused=True
+            )
+        del cotangents
+        return any(reference() is not None for reference in references)
 
     def __call__(self, cotangents: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
         """One gradient per input; zeros where the outputs do not depend on it."""
