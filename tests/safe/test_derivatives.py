@@ -188,6 +188,30 @@ def test_a_missing_first_derivative_is_never_a_silent_zero(x):
         torch.vmap(lambda p: safe.laplacian(p.sin().sum(), p))(x)
 
 
+@pytest.mark.parametrize("columns", [True, False])
+@pytest.mark.parametrize("power", [1, 2])
+def test_a_mixed_derivative_that_vanishes_is_zero_without_a_warning(x, columns, power):
+    a, b, c = (x[:, i] if columns else x[:, i].detach().requires_grad_() for i in range(3))
+    u_a = safe.derivative((2 * a if power == 1 else a**2) + b.sin() + c.exp(), a)
+    u_ab = safe.derivative(u_a, b, strict=True)
+    assert not u_ab.any()
+    assert not safe.derivative(u_ab, c, strict=True).any()
+    with pytest.warns(safe.DisconnectedGradientWarning, match="not in the graph"):
+        safe.derivative(u_ab, b.detach().requires_grad_())
+
+
+def test_a_view_taken_under_no_grad_is_an_output_without_a_graph(x):
+    with torch.no_grad():
+        for operator in (safe.derivative, lambda y, x: safe.grad(y[0], x)[0]):
+            with pytest.warns(safe.DisconnectedGradientWarning, match="no_grad"):
+                assert not operator(x[:, 0], x).any()
+
+
+def test_check_pointwise_does_not_pass_values_whose_nan_hides_the_mixing(x):
+    with pytest.raises(ValueError, match="`y` must be finite"):
+        safe.check_pointwise((x - x.mean(0)).sqrt().sum(1), x)
+
+
 def square_with(decorate):
     class Square(torch.autograd.Function):
         @staticmethod

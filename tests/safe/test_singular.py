@@ -99,3 +99,16 @@ def test_they_work_under_func_transforms_and_compile():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.ones(3))
+
+
+@pytest.mark.parametrize("threshold", [0.0, 2.0, 9.0])
+@pytest.mark.parametrize("branch", [torch.sqrt, lambda rows: rows.sum(1, keepdim=True)])
+def test_the_shape_of_piecewise_does_not_depend_on_which_rows_take_a_constant(threshold, branch):
+    x = torch.tensor([[1.0, 2.0, 3.0], [4.0, 5.0, 6.0]], dtype=torch.float64, requires_grad=True)
+    level = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+    rows = x[:, :1] > threshold
+    found = safe.piecewise(x, rows, branch, lambda _: level)
+    expected = torch.where(rows, branch(x), level)
+    torch.testing.assert_close(found, expected)
+    gradients = (safe.grad(y.sum(), [x, level], materialize_grads=True) for y in (found, expected))
+    torch.testing.assert_close(*gradients)

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ._arguments import as_list, check_tensor, input_list, input_names
 from ._constants import DisconnectedGradientWarning, is_constant, vet_constants
 from ._diagnosis import Reason
 from ._explain import generic_cotangent
-from ._graph import Graph, depends_on, edge_of, notes_on, recording
+from ._graph import Graph, depends_on, edge_of, has_graph, notes_on, recording, walk
 from ._passes import Pullback
 from ._structure import diagnose_structure
 
@@ -20,8 +21,21 @@ _CPU_BATCH = 8192
 # With two coordinates and fewer points than this, batching saves less than checking for it costs.
 _FEW_POINTS = 512
 
-_DERIVATIVE_BY = "gradwright.safe.derivative_by"
+_DERIVATIVE_OF = "gradwright.safe.derivative_of"
 _MAY_BE_ZERO = (Reason.NOT_IN_GRAPH, Reason.NO_GRAD, Reason.INFERENCE_MODE)
+
+
+def _differentiated_edges(graph: Graph) -> set[tuple[Node | None, int]]:
+    """The edges in the graphs of the tensors that the derivatives in `graph` were taken of."""
+    edges: set[tuple[Node | None, int]] = set()
+    seen: set[Node] = set()
+    nodes = graph.nodes
+    while nodes:
+        sources = [source for node in nodes for source in notes_on(node).get(_DERIVATIVE_OF, ())]
+        nodes = set(walk(sources, stop_at=seen.__contains__))
+        seen |= nodes
+        edges.update(edge for node in nodes for edge in node.next_functions)
+    return edges
 
 
 def _vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool) -> None:
@@ -33,26 +47,29 @@ def _vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool
     absent = [(problem, x) for problem, x in zip(found, inputs, strict=True) if problem]
     if not absent:
         return
-    dropped_out = {edge for node in graph.nodes for edge in notes_on(node).get(_DERIVATIVE_BY, ())}
-    problems = [problem for problem, x in absent if edge_of(x) not in dropped_out]
+    earlier = _differentiated_edges(graph)
+    problems = [problem for problem, x in absent if edge_of(x) not in earlier]
     disconnected = bool(problems) and len(problems) == len(inputs)
     errors = [p for p in problems if p.reason not in _MAY_BE_ZERO or (strict and disconnected)]
     if errors:
         raise RuntimeError("\n".join(["there is no derivative for", *map(str, errors)]))
-    if not y.requires_grad:
+    if not has_graph(y):
         vet_constants([y], stacklevel=3)
     elif disconnected and not is_constant(y):
         warnings.warn(f"returning zeros; {problems[0]}", DisconnectedGradientWarning, stacklevel=3)
 
 
-def _finished(result: Tensor, x: Tensor, create_graph: bool) -> Tensor:
-    """Mark `result` as a derivative by `x`, so that it is no mistake if `x` has dropped out."""
+def _finished(result: Tensor, y: Tensor, x: Tensor, create_graph: bool) -> Tensor:
+    """Mark `result` as a derivative of `y`, so that it is no mistake if a variable dropped out."""
     if not create_graph:
         return result.detach()
     if result.grad_fn is None:
         # A graph lets backward() work. A sum of no elements is zero, even if `x` holds NaN.
-        return result + x.flatten()[:0].sum().real
-    notes_on(result.grad_fn).setdefault(_DERIVATIVE_BY, set()).add(edge_of(x))
+        result = result + x.flatten()[:0].sum().real
+    # The node of a copy owns the graph of `y`, as a custom Function's own node object may not.
+    source = y.clone().grad_fn
+    if result.grad_fn is not None and source is not None:
+        notes_on(result.grad_fn).setdefault(_DERIVATIVE_OF, []).append(source)
     return result
 
 
@@ -171,7 +188,7 @@ def derivative(
     _vet(y, ["x"], [x], strict)
     with recording():
         result = _by_parts(lambda part: _derivative(part, x, order, create_graph, batched), y)
-        return _finished(result, x, create_graph)
+        return _finished(result, y, x, create_graph)
 
 
 def laplacian(
@@ -182,7 +199,7 @@ def laplacian(
     _vet(y, ["x"], [x], strict)
     with recording():
         result = _by_parts(lambda part: _derivative(part, x, 2, create_graph, batched), y)
-        return _finished(result if x.shape == batch else result.sum(-1), x, create_graph)
+        return _finished(result if x.shape == batch else result.sum(-1), y, x, create_graph)
 
 
 def divergence(
@@ -205,7 +222,7 @@ def divergence(
         return _diagonal(field, x, create_graph, batched).sum(-1)
 
     with recording():
-        return _finished(_by_parts(real_divergence, v), x, create_graph)
+        return _finished(_by_parts(real_divergence, v), v, x, create_graph)
 
 
 def hvp(
@@ -251,7 +268,7 @@ def hvp(
     with recording():
         gradients = Pullback([y], inputs)([torch.ones_like(y)], create_graph=True)
         products = Pullback([g.to_dense() for g in gradients], inputs)(vectors, create_graph)
-        return [_finished(p, x, create_graph) for p, x in zip(products, inputs, strict=True)]
+        return [_finished(p, y, x, create_graph) for p, x in zip(products, inputs, strict=True)]
 
 
 def _in_order(vectors: object, keys: Sequence[object]) -> list[Tensor]:
@@ -288,6 +305,8 @@ def check_pointwise(y: Tensor, x: Tensor) -> None:
     _vet(y, ["x"], [x], strict=False)
     if x.numel() == 0:
         return
+    if not y.isfinite().all():  # A NaN in the backward pass would hide every leak.
+        raise ValueError("`y` must be finite for the check to tell anything, got NaN or inf")
     pull_back = Pullback([y], [x])
     weights = generic_cotangent(y, torch.Generator().manual_seed(0))
     index = torch.arange(len(x), device=y.device)

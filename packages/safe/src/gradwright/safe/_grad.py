@@ -21,7 +21,7 @@ from ._arguments import (
 from ._constants import is_constant, vet_constants, zeros_for
 from ._diagnosis import Reason
 from ._explain import diagnose
-from ._graph import Graph
+from ._graph import Graph, has_graph
 from ._structure import diagnose_structure
 from ._torch_private import in_transform
 
@@ -128,18 +128,18 @@ def grad(
         raise ValueError("`materialize_grads=True` needs `allow_unused=True`, got False")
 
     live, live_cotangents = outputs, cotangents
-    if not all(map(needs_gradient, outputs)):
+    if not all(map(has_graph, outputs)):
         # torch checks the cotangents that it is given, and would never see these.
         check_cotangent_shapes(outputs, cotangents, batch)
-        live = [output for output in outputs if needs_gradient(output)]
-        live_cotangents = [c for y, c in zip(outputs, cotangents, strict=True) if needs_gradient(y)]
+        live = [output for output in outputs if has_graph(output)]
+        live_cotangents = [c for y, c in zip(outputs, cotangents, strict=True) if has_graph(y)]
         if not remove_no_grad_outputs:
-            first = [needs_gradient(output) for output in outputs].index(False)
+            first = [has_graph(output) for output in outputs].index(False)
             raise RuntimeError(
                 f"`outputs[{first}]` does not require grad, and remove_no_grad_outputs is False"
             )
         if values and (live or (allow_unused and not strict)):
-            vet_constants([y for y in outputs if not needs_gradient(y)], stacklevel=2)
+            vet_constants([y for y in outputs if not has_graph(y)], stacklevel=2)
 
     wanted = list(filter(needs_gradient, values))
     gradients: list[Tensor | None]

@@ -44,6 +44,13 @@ def edge_of(value: Differentiable) -> Edge | None:
     return None if node is None else (node, 0)
 
 
+def has_graph(output: object) -> bool:
+    """Whether a backward pass can start at `output`. `requires_grad` alone does not tell."""
+    if not isinstance(output, Tensor):
+        return isinstance(output, GradientEdge)
+    return output.grad_fn is not None or edge_of(output) is not None
+
+
 def _keep_freeable(nodes: Collection[Node]) -> None:
     """Keep a long graph that Python has walked from overflowing the stack when it is freed.
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from ._graph import Graph, edge_of, op_name, walk
+from ._graph import Graph, edge_of, has_graph, op_name, walk
 from ._torch_private import in_transform
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
@@ -89,7 +89,7 @@ class Pullback:
     def __init__(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], source: "Pullback | None" = None
     ) -> None:
-        self._live = [i for i, output in enumerate(outputs) if output.requires_grad]
+        self._live = [i for i, output in enumerate(outputs) if has_graph(output)]
         self._outputs = [outputs[i] for i in self._live]
         self._inputs = inputs
         self._custom: list[Node] = []

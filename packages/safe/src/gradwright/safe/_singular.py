@@ -42,12 +42,11 @@ def norm(x: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = Fals
     return length.masked_fill(at_zero.reshape(length.shape), 0)
 
 
-def _branch_where(taken: Tensor, branch: Branch, name: str, x: Tensor) -> Tensor | float:
-    """`branch(x)`, with each element that is not `taken` replaced by one that is."""
+def _branch_where(taken: Tensor, branch: Branch, name: str, x: Tensor) -> Tensor | float | None:
+    """`branch(x)`, with each element that is not `taken` replaced by one that is; None if none."""
     can_look = not torch.compiler.is_compiling() and not (in_transform() and is_batched(taken))
     if can_look and taken.numel() > 0 and not taken.is_meta and not taken.any():
-        # No value is known to be safe. An empty sum keeps the result in the graph of x.
-        return x.flatten()[:0].sum().real
+        return None  # No value is known to be safe.
 
     first_taken = taken & (taken.flatten().cumsum(0).view(taken.shape) == 1)
     stand_in = torch.where(first_taken, x.detach(), 0)
@@ -62,6 +61,18 @@ def _branch_where(taken: Tensor, branch: Branch, name: str, x: Tensor) -> Tensor
     return value
 
 
+def _filler(branch: Branch, other: Tensor | float | None, mask: Tensor, x: Tensor) -> Tensor:
+    """What `torch.where` gets for a `branch` that no element takes, beside the `other` value."""
+    zero = x.flatten()[:0].sum().real  # An empty sum keeps the result in the graph of x.
+    is_constant = not isinstance(other, Tensor) or other.ndim == 0
+    if not is_constant or torch.broadcast_shapes(mask.shape, x.shape) == mask.shape:
+        return zero
+    # Nothing else gives the result the shape that it has when both branches are taken.
+    with torch.no_grad():
+        value = branch(x.clone())
+    return zero.expand(value.shape) if isinstance(value, Tensor) else zero
+
+
 def piecewise(
     x: Tensor, condition: Tensor | Callable[[Tensor], Tensor], if_true: Branch, if_false: Branch
 ) -> Tensor:
@@ -69,7 +80,7 @@ def piecewise(
 
     Each branch gets a tensor shaped like `x` in which the other branch's elements are replaced by
     one of its own. That also protects the parameters that it uses. A branch that no element takes
-    is not called.
+    is not called, unless only it can tell the shape of the result.
 
     Args:
         x: The argument of both branches.
@@ -96,8 +107,10 @@ def piecewise(
                 f"`{name}` must be a function of x, got {type(branch).__name__}; a value that is "
                 "already computed would carry its NaN gradient with it"
             )
+    when_true = _branch_where(mask, if_true, "if_true", x)
+    when_false = _branch_where(~mask, if_false, "if_false", x)
     return torch.where(
         mask,
-        _branch_where(mask, if_true, "if_true", x),
-        _branch_where(~mask, if_false, "if_false", x),
+        _filler(if_true, when_false, mask, x) if when_true is None else when_true,
+        _filler(if_false, when_true, mask, x) if when_false is None else when_false,
     )
