@@ -109,3 +109,16 @@ def test_the_extension_refuses_what_the_python_layer_would(extension):
         with pytest.raises((TypeError, ValueError, RuntimeError)):
             call()
     assert x.grad is None
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("differentiate", [engine.grad, lambda y, x: engine.Plan(y, x).vjp()])
+def test_an_input_that_a_transform_hides_is_an_error_and_not_unused(differentiate):
+    outside = torch.ones(2, requires_grad=True)
+
+    def inner_gradient(v, by_outside):
+        return differentiate((v * v * outside).sum(), [outside if by_outside else v])[0]
+
+    with pytest.raises(RuntimeError, match=r"`inputs\[0\]` comes from outside"):
+        torch.func.vjp(lambda v: inner_gradient(v, True), torch.ones(2))
+    assert torch.func.vjp(lambda v: inner_gradient(v, False), torch.ones(2))[0].tolist() == [2, 2]

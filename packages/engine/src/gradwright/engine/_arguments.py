@@ -1,11 +1,12 @@
 """Check arguments once, so that both back ends give the same errors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ._graph import is_in_no_graph
+from ._torch_private import in_transform, transform_level
 
 
 def check_tensor(value: object, name: str) -> None:
@@ -43,7 +44,7 @@ def as_list(values: Tensor | Iterable[Any], name: str) -> list[Any]:
     return items
 
 
-def checked_inputs(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
+def checked_inputs(inputs: Tensor | Iterable[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
     tensors = as_list(inputs, "inputs")
     for i, tensor in enumerate(tensors):
         if not (isinstance(tensor, Tensor) and tensor.requires_grad):
@@ -52,4 +53,14 @@ def checked_inputs(inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
                 f"`inputs[{i}]` does not require grad; call requires_grad_() or "
                 "make_independent() on it before the forward pass"
             )
+    if in_transform():
+        # An input from outside the outputs' transform would look unused even when it is not.
+        level = max(map(transform_level, outputs))
+        for i, tensor in enumerate(tensors):
+            if transform_level(tensor) < level:
+                raise RuntimeError(
+                    f"`inputs[{i}]` comes from outside the torch.func transform that the outputs "
+                    "were computed in, which hides its graph; make it an argument of that "
+                    "transform, or differentiate it with torch.func.grad or vjp"
+                )
     return tensors

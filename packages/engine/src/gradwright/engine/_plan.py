@@ -45,7 +45,7 @@ class Plan:
             check_output(output, f"outputs[{i}]")
             if output.is_nested:
                 raise TypeError(f"`outputs[{i}]` must not be nested; pass its values() instead")
-        inputs = checked_inputs(inputs)
+        inputs = checked_inputs(inputs, outputs)
         self._runner = active().make_plan(outputs, inputs)
         self._roots = [edge_of(output) for output in outputs]
         self._inputs = [edge_of(tensor) for tensor in inputs]

@@ -15,7 +15,7 @@ def _checked(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
             f"`y` must be real and have exactly one element, got {y.dtype} of shape "
             f"{tuple(y.shape)}; reduce it to a real scalar, or give a cotangent to Plan.vjp"
         )
-    return checked_inputs(inputs)
+    return checked_inputs(inputs, (y,))
 
 
 def grad(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:

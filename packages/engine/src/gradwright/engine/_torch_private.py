@@ -4,8 +4,16 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+
+in_transform = torch._C._are_functorch_transforms_active
+
+
+def transform_level(tensor: Tensor) -> int:
+    """The depth of the innermost `torch.func` transform that tracks `tensor`; -1 if none does."""
+    return torch._C._functorch.maybe_get_level(tensor)
 
 
 def is_view(tensor: Tensor) -> bool:
