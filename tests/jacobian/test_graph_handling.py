@@ -87,6 +87,48 @@ def test_a_users_exception_comes_through_even_if_raised_once(model, m):
     assert_exact(losses, model.parameters())
 
 
+@pytest.mark.parametrize("step", [1e-1, 1e-2, 1e-3])
+def test_terms_that_cancel_cost_no_more_digits_than_in_the_loop(step):
+    model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 16, bias=False))
+    x, shift = torch.randn(6, 16), step * torch.randn(16)
+    losses = ((model(x + shift) - 2 * model(x) + model(x - shift)) / step**2).sum(1)
+    rows = as_matrix(loop_rows(losses, list(model.parameters())))
+    rounding = torch.finfo(torch.float32).eps / step**2  # of a second difference itself
+    assert_near(jacobian.gramian(losses), rows @ rows.T, rounding)
+    assert_near(jacobian.row_norms(losses), rows.norm(dim=1), rounding)
+
+
+def test_cancelling_terms_of_an_embedding_tied_to_its_head(in_float64):
+    weight, tokens = nn.Parameter(torch.randn(40, 30) / 5), torch.randint(40, (4, 1))
+    hidden = nn.functional.embedding(tokens.expand(4, 2), weight) + 1e-4 * torch.randn(4, 2, 30)
+    losses = (hidden @ weight.T).sin().sum(2).diff()[:, 0]
+    assert assert_exact(losses, [weight]) == {"factors"}
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_cdist_whose_backward_vmap_gets_wrong(in_float64, p):
+    prototypes = nn.Parameter(torch.randn(5, 3))
+    assert_exact(per_sample(torch.cdist(torch.randn(12, 3), prototypes, p=p)), [prototypes])
+
+
+def test_a_batched_pass_that_is_silently_wrong_is_caught(model):
+    out = model(torch.randn(12, 3))
+    out.register_hook(lambda g: 2 * g if torch._C._functorch.is_batchedtensor(g) else g)
+    assert_exact(per_sample(out.cumsum(0)), model.parameters())
+
+
+def test_finite_float16_rows_whose_sum_overflows():
+    weight = nn.Parameter(torch.ones(1).half())
+    jacobian.aggregate_backward(2048 * weight.maximum(torch.zeros(64).half()), Mean())
+    assert weight.grad.item() == 2048
+
+
+def test_inference_mode_is_named(model):
+    losses = per_sample(model(torch.randn(4, 3)))
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="inference_mode"):
+        jacobian.gramian(losses)
+
+
 @pytest.mark.parametrize("m", [3, 16])
 def test_a_float32_gramian_of_long_rows_keeps_its_digits(m):
     rows = torch.rand(m, 2**22 // (1 + m // 8))

@@ -137,8 +137,22 @@ def test_a_batch_of_one():
 
 @pytest.mark.parametrize(
     "shaped",
-    [lambda y: y, lambda y: y.T, lambda y: y.view(6, 2, 2), lambda y: list(y.unbind(1))],
-    ids=["batch by tasks", "tasks by batch", "three dimensions", "a list of tasks"],
+    [
+        lambda y: y,
+        lambda y: y.T,
+        lambda y: y.view(6, 2, 2),
+        lambda y: list(y.unbind(1)),
+        torch.flatten,
+        lambda y: torch.cat(y.unbind(1)),
+    ],
+    ids=[
+        "batch by tasks",
+        "tasks by batch",
+        "three dimensions",
+        "a list of tasks",
+        "flattened",
+        "concatenated",
+    ],
 )
 def test_several_losses_for_each_sample(shaped, finish):
     model = mlp(3, 5, 4)
@@ -198,6 +212,8 @@ HOOKS = {
     "clip if large": lambda g: g if g.norm() < 0.1 else 0.1 * g / g.norm(),
     "in place": lambda g: g.div_(g.norm()),
     "through data": rescale_behind_autograds_back,
+    "over the active entries": lambda g: g * g.numel() / g.count_nonzero(),
+    "in place, sparing ones": lambda g: g.div_(g.abs().mean()),
     "roll": lambda g: g.roll(1, 0),
     "centre": lambda g: g - g.mean(0),
 }
@@ -261,6 +277,14 @@ def test_a_hook_that_objects_to_large_gradients_is_served():
     out = model(torch.randn(5, 3))
     out.register_hook(guard)
     assert assert_exact(per_sample(out), model.parameters()) == {"dense"}
+
+
+def test_a_leak_that_is_faint_in_float16_but_adds_up(device):
+    layer = nn.Linear(2, 4).half()
+    hidden = layer(torch.rand(16, 4096, 2).half() + 1)
+    signs = torch.randn(16, 4096, 4).sign().half()
+    losses = ((hidden - hidden.mean((0, 1)) / 8) * signs).float().sum((1, 2))
+    assert [route.path for route in jacobian.explain(losses)] == ["dense", "dense"]
 
 
 def test_guided_backpropagation():

@@ -86,6 +86,18 @@ FUNCTIONS = {
     "broadcast sub": ([(3, 5), (5,)], lambda x, a, b: torch.sub(a - x, b, alpha=2)),
     "broadcast mul": ([(), (1, 3, 1)], lambda x, a, b: a * x * b),
     "broadcast div": ([(5,), ()], lambda x, a, b: a / x.exp() / b.exp()),
+    "integers over a parameter": (
+        [(5,)],
+        lambda x, a: (9 * x.abs()).byte() / (9 + a) + (x > 0) / a,
+    ),
+    "a parameter over bfloat16": ([(5,)], lambda x, a: a / x.exp().bfloat16()),
+    "mask token": ([(5,), ()], lambda x, a, b: torch.where(x > 1, a, torch.where(x < 0, x, b))),
+    "prelu": ([(3,)], F.prelu),
+    "indexing": ([(6, 5)], lambda x, w: w[indices(BATCH, 3) - 3] * x),
+    "weight standardisation": (
+        [(7, 5), (7, 1)],
+        lambda x, w, g: F.linear(x, (w - w.mean(1, True)) / w.std(1, keepdim=True) * g),
+    ),
     "class token": ([(1, 1, 5)], lambda x, c: torch.cat([c.expand(BATCH, 1, 5), x], 1).cumsum(1)),
     "lora": ([(7, 5), (7, 2), (2, 5)], lambda x, w, b, a: F.linear(x, w + 0.5 * (b @ a))),
     "dora": (
@@ -145,9 +157,10 @@ def test_channels_last_parameters_get_gradients_with_their_strides(finish):
     [
         lambda w: F.embedding(indices(BATCH, 3), w, scale_grad_by_freq=True),
         lambda w: torch.randn(BATCH, 6).relu().to_sparse() @ w,
+        lambda w: w[indices(BATCH), indices(BATCH) % 5],
         lambda w: torch.maximum(torch.randn(BATCH, 6, 5), w),
     ],
-    ids=["scaled by frequency", "sparse activation", "no rule"],
+    ids=["scaled by frequency", "sparse activation", "two indices", "no rule"],
 )
 def test_what_no_rule_covers_is_dense(function):
     weight = nn.Parameter(torch.randn(6, 5))

@@ -42,6 +42,8 @@ def trainable(value: Tensors, name: str) -> list[Tensor]:
 
 def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Tensor]:
     outputs = tensor_list(value, name)
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError(f"`{name}` cannot be differentiated inside torch.inference_mode().")
     if not outputs:
         raise ValueError(f"`{name}` must hold at least one tensor, but is empty.")
     if len(unique(outputs)) < len(outputs):

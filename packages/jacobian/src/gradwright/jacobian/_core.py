@@ -151,19 +151,20 @@ class Differentiation:
             rows = self.objectives.row_seeds(start, stop)
             return [(self.graph.roots[position], seed) for position, seed in rows]
 
-        return row_chunks(seeds, self.m, inputs, batch)
+        return row_chunks(seeds, self.m, inputs, batch, verify=True)
 
-    def overflows(self) -> bool:
+    def overflows(self, *, scaled: bool) -> bool:
         """Tell, for the price of one pass, whether the dense rows would not all be finite.
 
         NaN defeats a measurement of ownership, and a loss scaler provokes it routinely. Those steps
-        should not pay for m passes, nor fail for want of their memory.
+        should not pay for m passes, nor fail for want of their memory. If the losses are `scaled`,
+        an overflow of the rows' sum counts too, as it does for SGD.
         """
         if self.m <= FEW or self._candidates is None or not self.remaining:
             return False
-        positions, seeds = zip(
-            *self.objectives.group_seeds(self.objectives.everything()), strict=True
-        )
+        weights = torch.full((self.m,), 1.0 if scaled else 0.5 ** (self.m - 1).bit_length())
+        starts = self.objectives.group_seeds(self.objectives.everything(), weights)
+        positions, seeds = zip(*starts, strict=True)
         gradients = torch.autograd.grad(
             [self.objectives.outputs[at] for at in positions],
             [self.inputs[at] for at in self.remaining],

@@ -18,8 +18,8 @@ from ._graph import Graph, Slot, edge_of
 from ._hooks import has_node_hooks
 from .sites._registry import RULES, Site, Use
 
-# DoRA needs three: the low-rank product, the magnitude, and the product with the data.
-_CANDIDATES_PER_PATH = 3
+# Weight standardisation with a gain takes three broadcasts before the product with the data.
+_CANDIDATES_PER_PATH = 4
 
 
 class Candidate(NamedTuple):

@@ -19,8 +19,13 @@ Chunk = tuple[slice, Sequence[Tensor | None]]
 """Some consecutive rows for each input; None stands for zeros."""
 
 
-def row_chunks(seeds: RowSeeds, m: int, inputs: Sequence[Tensor], batch: int) -> Iterator[Chunk]:
-    """Yield all `m` rows, at most `batch` at a time. The graph is kept."""
+def row_chunks(
+    seeds: RowSeeds, m: int, inputs: Sequence[Tensor], batch: int, *, verify: bool = False
+) -> Iterator[Chunk]:
+    """Yield all `m` rows, at most `batch` at a time. The graph is kept.
+
+    With `verify`, one batched row is compared with an ordinary pass, since vmap can be wrong.
+    """
     start = 0
     while start < m:
         # The first row goes alone, so that an error of the user's is never taken for one of vmap's.
@@ -30,7 +35,10 @@ def row_chunks(seeds: RowSeeds, m: int, inputs: Sequence[Tensor], batch: int) ->
         if stop - start == 1:
             row = _pull(edges, inputs, [cotangent[0] for cotangent in cotangents])
             yield slice(start, stop), [None if part is None else part[None] for part in row]
-        elif (rows := _pull_batch(edges, inputs, cotangents)) is not None:
+        elif (rows := _pull_batch(edges, inputs, cotangents)) is not None and (
+            not verify or _ends_with(rows, _pull(edges, inputs, [c[-1] for c in cotangents]))
+        ):
+            verify = False
             yield slice(start, stop), rows
         else:
             batch = 1
@@ -72,6 +80,19 @@ def _pull(
 ) -> list[Tensor | None]:
     row = torch.autograd.grad(edges, inputs, cotangents, retain_graph=True, allow_unused=True)
     return [None if part is None else part.to_dense() for part in row]
+
+
+def _ends_with(rows: Sequence[Tensor | None], last: Sequence[Tensor | None]) -> bool:
+    errors, sizes = [torch.zeros(())], [torch.zeros(())]
+    for batched, single in zip(rows, last, strict=True):
+        if batched is None or single is None:
+            if batched is not single:
+                return False
+        elif single.numel():
+            rounding = torch.finfo(single.dtype).eps ** 0.5
+            errors.append((batched[-1] - single).abs().max().double().cpu() / rounding)
+            sizes.append(single.abs().max().double().cpu())
+    return bool(max(errors) <= max(sizes))
 
 
 def _pull_batch(

@@ -82,7 +82,7 @@ def aggregate_backward(
         )
         with differentiating(graph, targets):
             work = Differentiation(graph, objectives, targets, method)
-            if not discards_rows(aggregator) and work.overflows():
+            if not discards_rows(aggregator) and work.overflows(scaled=scale != 1):
                 jacobian = Jacobian.not_finite(objectives.count, targets)
             else:
                 jacobian = work.finish()

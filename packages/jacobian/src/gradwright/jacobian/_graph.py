@@ -56,7 +56,8 @@ class Graph:
         if len(self.nodes) > 4 * _LONGEST_RECURSION:
             self._keep_freeable()
 
-        self.can_batch = not self.contains(private.COMPILED)
+        # Under vmap, cdist's backward returns wrong values without an error.
+        self.can_batch = not (self.contains(private.COMPILED) or self.contains(private.CDIST))
         if self.contains(private.REENTRANT_CHECKPOINT):
             raise RuntimeError(
                 "The graph holds a reentrant checkpoint, which hides its parameters from autograd. "

@@ -84,7 +84,7 @@ class Watch:
     ) -> None:
         self._graph = graph
         self._thread = threading.get_ident()
-        self._seeds = [(seed, seed.clone()) for _, seed in seeds]
+        self._seeds = [(seed, seed.clone(), private.version_of(seed)) for _, seed in seeds]
         self._sent = dict(seeds)
         self._held: dict[Edge, Tensor] = {}
         self._awaited = Counter(
@@ -139,5 +139,6 @@ class Watch:
             or _Sealed.uses != self._uses
             or bool(self._held)
             or len(self._streams) > 1
-            or not all(torch.equal(seed, copy) for seed, copy in self._seeds)
+            or any(private.version_of(seed) != was for seed, _, was in self._seeds)
+            or not all(torch.equal(seed, copy) for seed, copy, _ in self._seeds)
         )

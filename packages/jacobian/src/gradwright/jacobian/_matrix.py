@@ -14,6 +14,10 @@ from ._rows import DenseRows, Rows, UniformRows
 _SMALLEST_SAFE = 1e-24
 # Dense blocks up to this many columns are squared together, to save calls.
 _NARROW = 4096
+# A squared norm this many times smaller than the sum of its terms' squares has lost two digits.
+_CANCELLATION = 100
+
+_Term = Callable[[Rows, torch.dtype, Tensor | None], Tensor]
 
 
 class Jacobian:
@@ -42,23 +46,31 @@ class Jacobian:
 
     def gramian(self) -> Tensor:
         """Return `J Jᵀ` in float64."""
-        gramian = self._sum((self.m, self.m), lambda block, dtype: block.gramian(dtype))
+        gramian = self._sum((self.m, self.m), lambda block, *how: block.gramian(*how))
         return (gramian + gramian.T) / 2
 
     def squared_norms(self) -> Tensor:
         """Return the diagonal of `J Jᵀ` in float64."""
-        return self._sum((self.m,), lambda block, dtype: block.squared_norms(dtype))
+        return self._sum((self.m,), lambda block, *how: block.squared_norms(*how))
 
-    def _sum(self, shape: tuple[int, ...], term: Callable[[Rows, torch.dtype], Tensor]) -> Tensor:
-        """Add the blocks' terms, in float32 unless the squares leave its range."""
+    def _sum(self, shape: tuple[int, ...], term: _Term) -> Tensor:
+        """Add the blocks' terms the fast way, and again with care if digits were lost."""
         blocks = self._merged()
-        for dtype in dict.fromkeys([at_least_float32(self.dtype), torch.float64]):
+
+        def attempt(dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
             total = torch.zeros(shape, dtype=torch.float64, device=self.device)
             for block in blocks:
-                total += term(block, dtype).to(self.device)
+                total += term(block, dtype, bulk).to(self.device)
+            return total
+
+        bulk = torch.zeros(self.m, dtype=torch.float64, device=self.device)
+        for dtype in dict.fromkeys([at_least_float32(self.dtype), torch.float64]):
+            total = attempt(dtype, bulk.zero_())
             if not self.m or _SMALLEST_SAFE < float(total.abs().max()) < torch.inf:
                 break
-        return total
+        # Finite differences and pairwise losses make rows that are far shorter than their terms.
+        squares = total.diagonal() if total.ndim == 2 else total
+        return attempt(dtype, None) if (bulk > _CANCELLATION * squares).any() else total
 
     def _merged(self) -> list[Rows]:
         blocks: list[Rows] = []

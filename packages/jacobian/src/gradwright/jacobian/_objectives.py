@@ -1,5 +1,6 @@
 """The rows of the Jacobian: what is differentiated, and how to seed a backward pass for it."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -72,20 +73,22 @@ class Objectives:
             range(self.count), {0: 1} if plain else dict.fromkeys(range(len(self.outputs)))
         )
 
-    def partitions(self) -> list[list[Group]]:
-        """Return the ways of grouping the objectives that are worth trying, fewest groups first."""
+    def partitions(self, shape: tuple[int, ...]) -> list[list[Group]]:
+        """Return the ways of grouping the objectives that are worth trying, fewest groups first.
+
+        `shape` is the one to give a lone output.
+        """
         partitions = [[self.everything()]]
         if self.cotangents is None and len(self.outputs) > 1:
             partitions.append([Group(span, {at: 1}) for at, span in enumerate(self.spans) if span])
         elif self.cotangents is None:
-            partitions += map(self._along, range(self.outputs[0].ndim))
+            partitions += [self._along(shape, dim) for dim in range(len(shape))]
         useful = [groups for groups in partitions[1:] if 1 < len(groups) <= self.count // 2]
         return partitions[:1] + sorted(useful, key=len)
 
-    def _along(self, dim: int) -> list[Group]:
+    def _along(self, shape: tuple[int, ...], dim: int) -> list[Group]:
         """Group the objectives as if `dim` of the one output were the batch."""
-        shape = self.outputs[0].shape
-        stride = shape[dim + 1 :].numel()
+        stride = math.prod(shape[dim + 1 :])
         period = stride * shape[dim]
         return [
             Group(range(start + offset, start + period, stride), {0: stride})

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations_with_replacement, product
 from typing import Literal
 
 import torch
@@ -125,21 +126,48 @@ def combine(outer: Outer, weights: Tensor) -> Tensor:
     return form(replace(outer, left=left.flatten(0, 1)[None], right=right.flatten(0, 1)[None]))[0]
 
 
-def gramian(outer: Outer) -> Tensor:
-    """Return the rows' inner products, `[m, m]`, in the cheaper of two ways."""
-    m, terms, _, p, q = outer._sizes
-    by_kernels = (m * terms) ** 2 * (outer.left.shape[3] + q + _PAIR_COST) / 2
-    by_rows = _ROW_COST * m * p * q * (m + (terms if outer.one_hot is None else 0))
-    if by_kernels <= by_rows:
-        return inner_products(outer, outer)
-    total = outer.right.new_zeros(m, m)
-    for tile in _tiles(outer):
-        total += row_products(tile)
+def gramian(parts: Sequence[Outer], bulk: Tensor | None) -> Tensor:
+    """Return the inner products, `[m, m]`, of the sum of `parts`, in the cheaper of two ways.
+
+    `⟨row_i, row_j⟩ = Σ_ts ⟨l_it, l_js⟩ ⟨r_it, r_js⟩` needs no rows, but squares the terms before
+    they cancel. Its rounding error is therefore relative to `Σ_t ‖l_it‖² ‖r_it‖²`, which is added
+    to `bulk: [m]` for the caller to judge. Without `bulk` the rows are formed, in tiles.
+    """
+    m, terms, _, p, q = parts[0]._sizes
+    by_kernels = (m * terms) ** 2 * (parts[0].left.shape[3] + q + _PAIR_COST) / 2
+    by_rows = _ROW_COST * m * p * q * (m + (terms if parts[0].one_hot is None else 0))
+    total = parts[0].right.new_zeros(m, m)
+    if bulk is None or (len(parts) == 1 and by_rows < by_kernels):
+        for tile in _tiles(parts):
+            total += row_products(tile)
+        return total
+    for first, second in combinations_with_replacement(parts, 2):
+        products = _inner_products(first, second, bulk)
+        total += products if first is second else products + products.T
     return total
 
 
-def inner_products(first: Outer, second: Outer) -> Tensor:
-    """Return `[m, m]` with `⟨first_i, second_j⟩ = Σ_ts ⟨l_it, l_js⟩ ⟨r_it, r_js⟩`."""
+def squared_norms(parts: Sequence[Outer], bulk: Tensor | None) -> Tensor:
+    """Return the diagonal of `gramian`, in memory linear in m."""
+    m, terms, _, p, q = parts[0]._sizes
+    total = parts[0].right.new_zeros(m)
+    if bulk is None or (len(parts) == 1 and terms * (parts[0].left.shape[3] + q) > p * q):
+        for tile in _tiles(parts):
+            total += torch.linalg.vector_norm(tile, dim=1).square_()
+        return total
+    for first, second in combinations_with_replacement(parts, 2):
+        per_row = first._sizes[1] * first._sizes[2] * second._sizes[1]
+        step = max(1, piece_size(total.device) // max(1, per_row))
+        for rows in (slice(start, start + step) for start in range(0, m, step)):
+            pairs = _kernel(first.right[rows].transpose(1, 2), second.right[rows].transpose(1, 2))
+            pairs *= _kernel(first.left[rows].transpose(1, 2), second.left[rows].transpose(1, 2))
+            total[rows] += pairs.sum((1, 2, 3)) * (1 if first is second else 2)
+            if first is second:
+                bulk[rows] += pairs.diagonal(dim1=2, dim2=3).sum((1, 2)).to(bulk.device)
+    return total
+
+
+def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
     m, terms, blocks, _, _ = first._sizes
     others = second._sizes[1]
     symmetric = first is second
@@ -156,29 +184,13 @@ def inner_products(first: Outer, second: Outer) -> Tensor:
             _kernel(a[:, start * terms : stop * terms], b[:, skip * others :])
             for a, b in zip(ours, theirs, strict=True)
         )
-        pairs = right.mul_(left).view(blocks, stop - start, terms, (m - skip) * others).sum((0, 2))
+        pairs = right.mul_(left)
+        if symmetric:
+            squares = pairs.diagonal(dim1=1, dim2=2).reshape(blocks, stop - start, terms)
+            bulk[start:stop] += squares.sum((0, 2)).to(bulk.device)
+        pairs = pairs.view(blocks, stop - start, terms, (m - skip) * others).sum((0, 2))
         result[start:stop, skip:] = pairs.view(stop - start, m - skip, others).sum(2)
     return result.triu() + result.triu(1).T if symmetric else result
-
-
-def own_inner_products(first: Outer, second: Outer) -> Tensor:
-    """Return the diagonal of `inner_products`, in memory linear in m."""
-    m, terms, blocks, p, q = first._sizes
-    by_rows = first is second and terms * (first.left.shape[3] + q) > p * q
-    per_row = blocks * (p * q if by_rows else terms * second._sizes[1])
-    step = max(1, piece_size(first.right.device) // max(1, per_row))
-    result = first.right.new_empty(m)
-    for start in range(0, m, step):
-        rows = slice(start, start + step)
-        if by_rows:
-            products = _matrices(first.left[rows], first.right[rows], first.one_hot).square_()
-        else:
-            products = _kernel(
-                first.right[rows].transpose(1, 2), second.right[rows].transpose(1, 2)
-            )
-            products *= _kernel(first.left[rows].transpose(1, 2), second.left[rows].transpose(1, 2))
-        result[rows] = products.sum((1, 2, 3))
-    return result
 
 
 def _by_block(outer: Outer) -> list[Tensor]:
@@ -207,11 +219,20 @@ def _matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
     return (left * right).contiguous() if terms == 1 else left @ right
 
 
-def _tiles(outer: Outer) -> Iterator[Tensor]:
-    """Yield the rows a few columns at a time, as `[m, columns]`."""
-    m, _, blocks, p, q = outer._sizes
-    area = max(4096, piece_size(outer.right.device) // (m * blocks))
-    height = p if outer.one_hot is not None else min(p, max(math.isqrt(area), area // q))
-    for left in outer.left.split(height, dim=3):
-        for right in outer.right.split(max(1, area // height), dim=3):
-            yield _matrices(left, right, outer.one_hot).flatten(1)
+def _tiles(parts: Sequence[Outer]) -> Iterator[Tensor]:
+    """Yield the rows of the sum of `parts` a few columns at a time, as `[m, columns]`."""
+    m, _, blocks, p, q = parts[0]._sizes
+    area = max(4096, piece_size(parts[0].right.device) // (m * blocks))
+    whole = any(part.one_hot is not None for part in parts)
+    height = p if whole else min(p, max(math.isqrt(area), area // q))
+    width = max(1, area // height)
+    for top, start in product(range(0, p, height), range(0, q, width)):
+        tile, *others = (
+            _matrices(
+                part.left[..., top : top + height],
+                part.right[..., start : start + width],
+                part.one_hot,
+            )
+            for part in parts
+        )
+        yield sum(others, tile).flatten(1)

@@ -18,7 +18,7 @@ from ._cuts import Candidates, Cut
 from ._graph import Slot
 from ._objectives import FEW, Group, Objectives
 from ._probe import Collect, find_owners
-from ._proof import Stride, Unproved, move_stride, prove
+from ._proof import Stride, Unproved, move_stride, prove, unflattened_shape
 from ._sweep import sweep
 from .sites._registry import is_plain
 
@@ -47,7 +47,9 @@ def survey(objectives: Objectives, candidates: Candidates) -> Survey:
         return Survey()
 
     proved, prospects = Survey(), []
-    for groups in objectives.partitions():
+    for groups in objectives.partitions(
+        unflattened_shape(candidates.graph, objectives.outputs[0].shape)
+    ):
         strides = _proved_strides(candidates, groups)
         owners: dict[Slot, dict[int, Owners]] = {}
         for slot, found in strides.items():

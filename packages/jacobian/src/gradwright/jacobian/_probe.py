@@ -4,6 +4,8 @@ If a unit's cotangent comes from one objective alone, a weighted pass multiplies
 objective's weight. The weights are signed powers of two, so this holds to the last bit, and they
 span 63 binary orders, so that a trace of another objective is magnified. None is ±1, the ratio that
 a saturating hook gives. Negative ones expose backward rules that treat the signs differently.
+One weight is zero, and its units must then be exactly zero: that exposes a leak too faint for half
+precision, and a hook that counts the samples that have a gradient.
 
 Several contributions can add up to look like one: equal parts weighted -4 and 8 look like one
 weighted 2, and a tiny objective vanishes behind a large one. Such an accident does not produce a
@@ -87,7 +89,8 @@ def find_owners(
             error = (probe / weight[:, None] - unit).norm(dim=1)
             silent = probe.norm(dim=1) <= 32 * floor * code.weights.abs().max().clamp_min(1)
             allowed = tolerance * norms + floor / weight.abs().clamp_max(1)
-            fits &= torch.where(idle, silent, error <= allowed)
+            scaled = torch.where(weight == 0, ~probe.any(1), error <= allowed)
+            fits &= torch.where(idle, silent, scaled)
             number = number * len(code.weights) + digit
         return torch.where(fits, torch.where(idle, _IDLE, code.members[number]), _MIXED)
 
@@ -150,6 +153,7 @@ def _code(size: int, lowest: int, highest: int, *, reverse: bool) -> _Code:
     level = order * (levels - 1) // (base - 1) if base <= levels else order // 2
     exponents = highest - level if reverse else lowest + level
     weights = 2.0 ** exponents.double() * (1 - 2 * (order % 2))
+    weights[-1 if reverse else 0] = 0
 
     # A shuffle keeps neighbouring samples from having related weights.
     numbers = torch.randperm(size, generator=torch.Generator().manual_seed(size))

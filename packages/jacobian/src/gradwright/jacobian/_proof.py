@@ -5,6 +5,7 @@ A cotangent has *stride* k if its flat element `e` can only hold a contribution 
 it on to an input if the dimensions that number the objectives go through it unchanged.
 """
 
+import contextlib
 import enum
 import math
 from collections.abc import Callable, Sequence
@@ -91,6 +92,17 @@ def move_stride(
     return moved or Unproved.SHARED
 
 
+def unflattened_shape(graph: Graph, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the shape that the first output had before it was flattened or concatenated."""
+    node = graph.roots[0][0]
+    if len(shape) == 1 and (graph.names[node] in _RESHAPES or graph.names[node] == "CatBackward0"):
+        with contextlib.suppress(private.UnreadableNodeError):
+            parts = [graph.shape(edge) for edge in graph.inputs[node] if edge is not None]
+            if len(set(parts)) == 1 and len(parts) * math.prod(parts[0]) == shape[0]:
+                return (len(parts), *parts[0])
+    return tuple(shape)
+
+
 def _aligned(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
     return range(input_ndim - ndim, input_ndim)
 
@@ -148,7 +160,7 @@ _ELEMENTWISE = """
     Abs Add Add:1 Alias BinaryCrossEntropy BinaryCrossEntropyWithLogits Clamp Clamp:1 ClampMax
     ClampMin Clone Cos Div Div:1 Elu Elu:1 Erf Exp Expand Expm1 Gelu Hardsigmoid Hardswish Hardtanh
     HuberLoss LeakyRelu LeakyRelu:1 Log Log1P LogSigmoid MaskedFill Maximum Minimum Mish MseLoss Mul
-    Mul:1 NativeDropout Neg Pow Pow:1 Pow:2 Reciprocal Relu Rsqrt Rsub Rsub:1 Sigmoid
+    Mul:1 NativeDropout Neg Pow Pow:1 Pow:2 PreluKernel Reciprocal Relu Rsqrt Rsub Rsub:1 Sigmoid
     SigmoidBackward Silu Sin SmoothL1Loss Softplus Sqrt Sub Sub:1 Tanh TanhBackward Threshold
     ThresholdBackward ToCopy Where
 """

@@ -1,7 +1,6 @@
 """One input's rows of the Jacobian, dense or factored, behind one interface."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -24,14 +23,14 @@ class DenseRows:
     def dense(self) -> Tensor:
         return self.rows
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
+    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
         first, *others = self._pieces(dtype)
         total = row_products(first.to(dtype))
         for piece in others:
             total += row_products(piece.to(dtype))
         return total
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
         norms = [torch.linalg.vector_norm(piece.to(dtype), dim=1) for piece in self._pieces(dtype)]
         return torch.stack(norms).square().sum(0)
 
@@ -64,10 +63,10 @@ class DenseRows:
 class UniformRows(DenseRows):
     """Rows that are an expanded view of one number, and are never copied to compute with."""
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        return self.squared_norms(dtype).expand(len(self.rows), -1)
+    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
+        return self.squared_norms(dtype, bulk).expand(len(self.rows), -1)
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
+    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
         return self.rows[0].abs().to(dtype).square().sum().expand(len(self.rows))
 
     def combine(self, weights: Tensor) -> Tensor:
@@ -87,20 +86,11 @@ class FactoredRows:
     def dense(self) -> Tensor:
         return _total([_outer.form(part) for part in self.parts])
 
-    def gramian(self, dtype: torch.dtype) -> Tensor:
-        parts = [_outer.to_dtype(part, dtype) for part in self.parts]
-        total = _total([_outer.gramian(part) for part in parts])
-        for first, second in combinations(parts, 2):
-            cross = _outer.inner_products(first, second)
-            total += cross + cross.T
-        return total
+    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
+        return _outer.gramian([_outer.to_dtype(part, dtype) for part in self.parts], bulk)
 
-    def squared_norms(self, dtype: torch.dtype) -> Tensor:
-        parts = [_outer.to_dtype(part, dtype) for part in self.parts]
-        total = _total([_outer.own_inner_products(part, part) for part in parts])
-        for first, second in combinations(parts, 2):
-            total += 2 * _outer.own_inner_products(first, second)
-        return total.clamp_min_(0)
+    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
+        return _outer.squared_norms([_outer.to_dtype(part, dtype) for part in self.parts], bulk)
 
     def combine(self, weights: Tensor) -> Tensor:
         return _total([_outer.combine(part, weights) for part in self.parts])

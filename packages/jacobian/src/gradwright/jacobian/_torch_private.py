@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 LEAF = "torch::autograd::AccumulateGrad"
+CDIST = "CdistBackward0"
 COMPILED = "CompiledFunctionBackward"
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
 SYNC_BATCH_NORM = "SyncBatchNormBackward"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from ._registry import Arrange, Site, Use, register_rule
@@ -24,16 +25,28 @@ def expand(site: Site, slot: int) -> Use | None:
 
 @register_rule("MulBackward0")
 def multiply(site: Site, slot: int) -> Use | None:
-    return broadcast_use(site, slot, lambda: site.saved(("other", "self")[slot]))
+    return broadcast_use(site, slot, lambda dtype: site.saved(("other", "self")[slot]))
 
 
 @register_rule("DivBackward0")
 def divide(site: Site, slot: int) -> Use | None:
-    def derivative() -> Tensor:
-        divisor: Tensor = site.saved("other")
-        return 1 / divisor if slot == 0 else -site.saved("self") / divisor / divisor
+    def derivative(dtype: torch.dtype) -> Tensor:
+        divisor: Tensor = site.saved("other").to(dtype)
+        return 1 / divisor if slot == 0 else -site.saved("self").to(dtype) / divisor / divisor
 
     return broadcast_use(site, slot, derivative)
+
+
+@register_rule("WhereBackward0")
+def where(site: Site, slot: int) -> Use | None:
+    return broadcast_use(site, slot, lambda dtype: site.saved("condition") == (slot == 0))
+
+
+@register_rule("PreluKernelBackward0")
+def prelu(site: Site, slot: int) -> Use | None:
+    return (
+        broadcast_use(site, slot, lambda dtype: site.saved("self").clamp_max(0)) if slot else None
+    )
 
 
 @register_rule("RepeatBackward0")
@@ -50,7 +63,7 @@ def repeat(site: Site, slot: int) -> Use | None:
 def broadcast_use(
     site: Site,
     slot: int,
-    derivative: float | Callable[[], Tensor] = 1,
+    derivative: float | Callable[[torch.dtype], Tensor] = 1,
     dims: Sequence[int] | None = None,
 ) -> Use | None:
     """Return the use of an input that was broadcast, given the output's elementwise derivative.
@@ -67,7 +80,7 @@ def broadcast_use(
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Tensor:
         if callable(derivative):
-            factor = derivative().to(cotangent.device).expand(site.shape)
+            factor = derivative(cotangent.dtype).to(cotangent.device).expand(site.shape)
             total = sum_units(cotangent * arrange(factor))
         else:
             total = scaled(sum_units(cotangent), derivative)

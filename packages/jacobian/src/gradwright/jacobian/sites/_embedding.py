@@ -2,9 +2,11 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .._outer import Outer
+from .._torch_private import UnreadableNodeError
 from ._registry import Arrange, Site, Use, register_rule
 
 
@@ -31,6 +33,23 @@ def index_select(site: Site, slot: int) -> Use | None:
         return _looked_up(arrange(site.saved("index").reshape(-1)), cotangent, site.input_shape(0))
 
     return Use([0], rows)
+
+
+@register_rule("IndexBackward0")
+def index(site: Site, slot: int) -> Use | None:
+    """`table[indices]`, with one integer tensor on the first dimension."""
+    table = site.input_shape(0)
+    leading = len(site.shape) - len(table) + 1
+
+    def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
+        first, *others = site.saved("indices")
+        if others or first is None or first.dtype not in (torch.int32, torch.int64):
+            raise UnreadableNodeError(
+                "IndexBackward0 has a mask, or indices past the first dimension"
+            )
+        return _looked_up(arrange(first.to(cotangent.device)) % table[0], cotangent, table)
+
+    return Use(range(leading), rows) if leading > 0 and site.shape[leading:] == table[1:] else None
 
 
 def _looked_up(indices: Tensor, cotangent: Tensor, table: tuple[int, ...]) -> Outer:
