@@ -128,13 +128,13 @@ def test_hooks_that_need_real_tensors_and_retain_grad_work(x):
 
 
 @pytest.mark.parametrize("create_graph", [True, False])
-@pytest.mark.parametrize("activation", [torch.tanh, torch.relu])
+@pytest.mark.parametrize("use", [torch.tanh, torch.relu, torch.sgn, lambda t: t**0])
 @pytest.mark.parametrize("operator", ["laplacian", "divergence", "nested"])
-def test_retain_grad_inside_the_model_acts_as_in_the_loop(x, operator, activation, create_graph):
+def test_retain_grad_inside_the_model_acts_as_in_the_loop(x, operator, use, create_graph):
     def run(batched):
-        hidden = activation(x - 0.5)
+        hidden = (x - 0.5).relu()
         hidden.retain_grad()
-        field = hidden * x.sin() if operator != "nested" else hidden + x.sin()
+        field = use(hidden) * x.sin() if operator != "nested" else use(hidden) + x.sin()
         options = {"batched": batched, "create_graph": create_graph}
         if operator == "laplacian":
             result = safe.laplacian(field.sum(1), x, **options)
@@ -234,6 +234,25 @@ def test_a_backward_without_a_graph_gives_one_derivative_and_then_an_error(x, de
     for second in (lambda: safe.laplacian(y, x), lambda: safe.hvp(y.sum(), x, x)):
         with pytest.raises(RuntimeError, match="`Square` has no second derivative"):
             second()
+
+
+@pytest.mark.parametrize("inner", [torch.exp, torch.sin])
+def test_a_compiled_model_gives_one_derivative_and_then_an_error(x, inner):
+    # The backward of exp saves only its result, so nothing links it to x.
+    y = torch.compile(lambda t: inner(t).sum(1), backend="aot_eager")(x) + x.pow(3).sum(1)
+    expected = torch.autograd.grad((inner(x) + x**3).sum(), x)[0]
+    assert_close(safe.derivative(y, x), expected)
+    for second in (lambda: safe.laplacian(y, x), lambda: safe.hvp(y.sum(), x, x)):
+        with pytest.raises(RuntimeError, match="compile has no second derivative"):
+            second()
+
+
+def test_a_backward_may_change_its_cotangent_in_place(x):
+    def halve_twice_the(backward):
+        return lambda ctx, cotangent: backward(ctx, cotangent.mul_(2)) / 2
+
+    y = (square_with(halve_twice_the)(x) * 3).sum(1)
+    assert_close(safe.derivative(y, x, 2), torch.full_like(x, 6))
 
 
 def test_a_function_with_a_differentiable_backward_has_every_order(x):

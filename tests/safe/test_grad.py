@@ -156,6 +156,7 @@ def test_torchs_private_names_mean_what_they_did(x):
     torch.vmap(inside)(x)
     assert not _torch_private.in_transform()
     assert _torch_private.base_of(x[0]) is x
+    assert [_torch_private.is_zeroth_power((x**n).grad_fn) for n in (0, 2)] == [True, False]
     early = x.sin()
     with torch.autograd.set_detect_anomaly(True):
         late = x.cos().grad_fn

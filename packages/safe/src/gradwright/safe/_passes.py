@@ -12,20 +12,24 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
 from ._graph import Graph, edge_of, has_graph, op_name, walk
-from ._torch_private import in_transform
+from ._torch_private import in_transform, is_zeroth_power
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
-# Not ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph, which
-# `_keeps_gradients` could not follow.
+# Not Sgn, ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph,
+# which `_keeps_gradients` could not follow.
 _BATCHABLE = frozenset(
     """
     AccumulateGrad Abs Add Addmm Alias Atan Bmm Cat Clone Cos Cosh Div Elu EluBackward Erf Exp
     Expand Gelu GeluBackward LeakyRelu Log Log1P Mean Mm Mul Mv Neg Permute Pow
-    Reciprocal Relu Rsqrt Rsub Select SelectBackward Sgn Sigmoid SigmoidBackward Sin Sinh Slice
+    Reciprocal Relu Rsqrt Rsub Select SelectBackward Sigmoid SigmoidBackward Sin Sinh Slice
     SliceBackward Softplus SoftplusBackward Split Sqrt Squeeze Stack Sub Sum T Tanh TanhBackward
     ToCopy Transpose Unbind UnsafeView Unsqueeze View Where Silu
     """.split()  # noqa: SIM905
 )
+
+# What once_differentiable and torch.compile put behind a gradient. These nodes raise when they run,
+# but need not lead to the inputs, and then a second pass skips them.
+_DEAD_ENDS = ("torch::autograd::Error", "CompiledFunctionBackwardBackward")
 
 
 @lru_cache(maxsize=1024)
@@ -49,6 +53,11 @@ class _NoSecondDerivative(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> NoReturn:
+        if ctx.culprit == "CompiledFunction":
+            raise RuntimeError(
+                "torch.compile has no second derivative (double backward), and the result would "
+                "silently lack its terms. Call the model without compiling it."
+            )
         raise RuntimeError(
             f"`{ctx.culprit}` has no second derivative: its backward is once_differentiable or "
             "leaves torch, and the result would silently lack its terms. Write that backward with "
@@ -57,8 +66,10 @@ class _NoSecondDerivative(torch.autograd.Function):
 
 
 def _tracked(cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    # A copy, because a backward may change its cotangent in place, which a leaf would refuse.
     return tuple(
-        c if c is None or c.requires_grad else c.detach().requires_grad_() for c in cotangents
+        c if c is None or c.requires_grad else c.detach().requires_grad_().clone()
+        for c in cotangents
     )
 
 
@@ -76,7 +87,7 @@ def _note_if_opaque(
         if gradient is None:
             continue
         source = gradient.grad_fn
-        if not gradient.requires_grad or (source and source.name() == "torch::autograd::Error"):
+        if not gradient.requires_grad or (source and source.name() in _DEAD_ENDS):
             opaque.append(node)
 
 
@@ -99,7 +110,11 @@ class Pullback:
         if not self._batchable:
             nodes = list(walk(y.grad_fn for y in self._outputs if y.grad_fn is not None))
             node_types: set[type] = set(map(type, nodes))
-            self._batchable = source is None and all(map(_is_batchable, node_types))
+            self._batchable = (
+                source is None
+                and all(map(_is_batchable, node_types))
+                and not any(map(is_zeroth_power, nodes))  # Like Sgn, it drops its cotangent.
+            )
             if not self._batchable:
                 self._custom = [node for node in nodes if isinstance(node, BackwardCFunction)]
 

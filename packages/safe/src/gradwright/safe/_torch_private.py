@@ -34,6 +34,10 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+def is_zeroth_power(node: Any) -> bool:
+    return type(node).__name__ == "PowBackward0" and node._saved_exponent == 0
+
+
 def description_of(edge: GradientEdge) -> Any:
     """The `shape`, `dtype` and `device` of the tensor that `edge` stands for."""
     return edge.node._input_metadata[edge.output_nr]
