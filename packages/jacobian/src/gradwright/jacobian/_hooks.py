@@ -87,6 +87,7 @@ class Watch:
         self._seeds = [(seed, seed.clone(), private.version_of(seed)) for _, seed in seeds]
         self._sent = dict(seeds)
         self._held: dict[Edge, Tensor] = {}
+        self._summed: set[Edge] = set()  # where what is held is ours to write to
         self._awaited = Counter(
             edge
             for node in graph.below(self._sent)
@@ -122,7 +123,9 @@ class Watch:
         if not gradient.is_cpu and (self._awaited[edge] or edge in self._held):
             self._streams.add(torch.accelerator.current_stream(gradient.device))
         if edge in self._held:
-            gradient = self._held.pop(edge) + gradient
+            held = self._held.pop(edge)
+            gradient = held.add_(gradient) if edge in self._summed else held + gradient
+            self._summed.add(edge)
         if self._awaited[edge]:
             self._held[edge] = gradient
             return None

@@ -174,28 +174,30 @@ def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
     ours = _by_block(first)
     theirs = ours if symmetric else _by_block(second)
 
+    # Strips of a few hundred terms skip most of the upper triangle, and are wide enough to be fast.
     fitting = piece_size(first.right.device) // max(1, blocks * terms * m * others)
-    # Narrow strips skip most of the lower triangle, but a product needs some height to be fast.
-    strip = max(1, 128 // max(1, terms), min(fitting, m // 8) if symmetric else fitting)
+    strip = max(1, 256 // max(1, others), 0 if first.right.is_cpu else fitting)
     result = first.right.new_zeros(m, m)
     for start in range(0, m, strip):
         stop, skip = min(m, start + strip), start if symmetric else 0
         left, right = (
-            _kernel(a[:, start * terms : stop * terms], b[:, skip * others :])
+            _kernel(a[..., skip * terms :, :], b[..., start * others : stop * others, :])
             for a, b in zip(ours, theirs, strict=True)
         )
-        pairs = right.mul_(left)
+        pairs = right.mul_(left).view(blocks, (m - skip) * terms, (stop - start) * others)
         if symmetric:
             squares = pairs.diagonal(dim1=1, dim2=2).reshape(blocks, stop - start, terms)
             bulk[start:stop] += squares.sum((0, 2)).to(bulk.device)
-        pairs = pairs.view(blocks, stop - start, terms, (m - skip) * others).sum((0, 2))
-        result[start:stop, skip:] = pairs.view(stop - start, m - skip, others).sum(2)
-    return result.triu() + result.triu(1).T if symmetric else result
+        if blocks * terms * others > 1:
+            pairs = pairs.unflatten(1, (m - skip, terms)).sum(2)
+            pairs = pairs.view(blocks, m - skip, stop - start, others).sum((0, 3))
+        result[skip:, start:stop] = pairs.view(m - skip, stop - start)
+    return result.tril() + result.tril(-1).T if symmetric and strip < m else result
 
 
 def _by_block(outer: Outer) -> list[Tensor]:
-    """Return both factors as `[G, m * T, width]`."""
-    return [factor.flatten(0, 1).transpose(0, 1) for factor in (outer.left, outer.right)]
+    """Return both factors as `[G, m * T, width]`, or as matrices if G is 1."""
+    return [factor.flatten(0, 1).transpose(0, 1).squeeze(0) for factor in (outer.left, outer.right)]
 
 
 def _kernel(a: Tensor, b: Tensor) -> Tensor:
@@ -222,7 +224,7 @@ def _matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
 def _tiles(parts: Sequence[Outer]) -> Iterator[Tensor]:
     """Yield the rows of the sum of `parts` a few columns at a time, as `[m, columns]`."""
     m, _, blocks, p, q = parts[0]._sizes
-    area = max(4096, piece_size(parts[0].right.device) // (m * blocks))
+    area = max(4096, 2 * piece_size(parts[0].right.device) // (m * blocks))
     whole = any(part.one_hot is not None for part in parts)
     height = p if whole else min(p, max(math.isqrt(area), area // q))
     width = max(1, area // height)

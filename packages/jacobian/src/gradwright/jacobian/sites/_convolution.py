@@ -48,9 +48,9 @@ def convolution(site: Site, slot: int) -> Use | None:
 
 
 def _rows(image: Tensor, response: Tensor, geometry: _Geometry) -> Tensor | Outer:
-    """Return the factors or the rows, whichever is smaller. Both inputs are `[m, T, C, *space]`."""
+    """Return the rows, or factors if those are much smaller. Inputs are `[m, T, C, *space]`."""
     terms = response.shape[1] * response.shape[3:].numel()
-    if terms < geometry.weight[0] // geometry.groups:
+    if 2 * terms < geometry.weight[0] // geometry.groups:
         return _factors(image, response, geometry)
     patch_elements = terms * geometry.groups * math.prod(geometry.weight[1:])
     step = max(1, piece_size(image.device) // patch_elements)
