@@ -61,9 +61,13 @@ def test_saved_tensors_can_be_released(x):
         y.sum().backward()
 
 
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("m", [8, 16, 100])
-def test_row_products_by_any_kernel(m):
-    rows = torch.randn(m, 4096)
+@pytest.mark.parametrize("n", [4096, 16384, 20001])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_row_products_by_any_kernel(m, n, by_column, capability, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    rows = torch.randn(n, m).T if by_column else torch.randn(m, n)
     expected = rows.double() @ rows.double().T
     torch.testing.assert_close(
         _products.row_products(rows).double(), expected, rtol=1e-5, atol=1e-3

@@ -8,9 +8,6 @@ from torch import Tensor
 
 from . import _torch_private as private
 
-# BLAS may add a dot product's terms one by one, and float32 then drifts by 1e-4 over 1e7 of them.
-_LONGEST_SUM = 2**16
-
 
 def piece_size(device: torch.device) -> int:
     """Return how many elements a temporary tensor should have.
@@ -23,22 +20,30 @@ def piece_size(device: torch.device) -> int:
 
 def row_products(rows: Tensor) -> Tensor:
     """Return `rows @ rows.T` for `rows: [m, n]`."""
-    # For a few dozen long rows MKL runs at a fifth of its peak, and oneDNN at about half.
-    if (
+    m, n = rows.shape
+    if _suits_onednn(rows) and (linear := private.onednn_linear()):
+        return linear(rows, rows)
+    # BLAS may add a dot product's terms one by one, and float32 then drifts by 1e-4 over 1e7 of
+    # them. A batch of shorter runs keeps the digits, and gives each thread work of its own.
+    run = max(4096, 16 * m)
+    if n < 4 * run:
+        return rows @ rows.T
+    body, tail = rows.split([n - n % run, n % run], dim=1)
+    runs = body.unflatten(1, (n // run, run)).transpose(0, 1)
+    return (runs @ runs.mT).sum(0).addmm_(tail, tail.T)
+
+
+def _suits_onednn(rows: Tensor) -> bool:
+    """With AVX-512, MKL squares a few dozen long rows at a fifth of its peak and oneDNN at half."""
+    return (
         16 <= len(rows) <= 192
-        and rows.shape[1] >= 2048
+        and 2**11 <= rows.shape[1] <= 2**19
         and rows.dtype == torch.float32
         and rows.is_cpu
         and rows.is_contiguous()
         and torch.backends.mkldnn.enabled
-        and (linear := private.onednn_linear())
-    ):
-        return linear(rows, rows)
-    if rows.shape[1] <= _LONGEST_SUM:
-        return rows @ rows.T
-    first, *others = (piece @ piece.T for piece in rows.split(_LONGEST_SUM, dim=1))
-    total: Tensor = sum(others, first.double())
-    return total.to(rows.dtype)
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 def as_real_matrix(rows: Tensor) -> Tensor:
