@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations, prune
 
 from gradwright import jacobian
 from gradwright.jacobian import sites
-from gradwright.jacobian.sites import _normalization, _registry
+from gradwright.jacobian.sites import _convolution, _normalization, _registry
 from tests.jacobian.reference import (
     FAST,
     as_matrix,
@@ -142,6 +142,16 @@ def test_gramians_in_several_strips_and_tiles(batch, tokens, width):
     model = nn.Sequential(nn.Embedding(50, width), nn.Linear(width, width))
     losses = per_sample(model(torch.randint(50, (batch, tokens))))
     assert "factors" in assert_exact(losses, model.parameters())
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.parametrize("samples_per_piece", [1, 2])
+def test_convolution_rows_in_several_pieces(channels, samples_per_piece, monkeypatch):
+    patches = 4 * 4 * channels * 3 * 3
+    monkeypatch.setattr(_convolution, "piece_size", lambda device: samples_per_piece * patches)
+    layer = nn.Conv2d(channels, 4, 3)
+    losses = per_sample(layer(torch.randn(5, channels, 6, 6)))
+    assert assert_exact(losses, layer.parameters()) <= FAST
 
 
 def test_channels_last_parameters_get_gradients_with_their_strides(finish):

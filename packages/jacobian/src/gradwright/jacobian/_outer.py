@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations_with_replacement, product
+from itertools import chain, combinations_with_replacement, product
 from typing import Literal
 
 import torch
@@ -103,8 +103,20 @@ def is_worth_keeping(outer: Outer) -> bool:
 
 def form(outer: Outer) -> Tensor:
     """Return the rows, `[m, *outer.shape]`."""
-    m, _, blocks, p, q = outer._sizes
-    rows = _matrices(outer.left, outer.right, outer.one_hot).view(m, blocks * p, q)
+    return _shaped(_matrices(outer.left, outer.right, outer.one_hot), outer)
+
+
+def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
+    """Return the `m` rows of `pieces`, which are alike but for a shorter last one."""
+    first = next(pieces)
+    matrices = first.right.new_empty(m, *first._sizes[2:])
+    for piece, target in zip(chain([first], pieces), matrices.split(len(first.right)), strict=True):
+        torch.matmul(piece.left.permute(0, 2, 3, 1), piece.right.transpose(1, 2), out=target)
+    return _shaped(matrices, first)
+
+
+def _shaped(matrices: Tensor, outer: Outer) -> Tensor:
+    m, rows = len(matrices), matrices.flatten(1, 2)
     for kind, argument in outer._steps:
         if kind == "reshape":
             rows = rows.reshape(m, *argument)
@@ -174,9 +186,9 @@ def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
     ours = _by_block(first)
     theirs = ours if symmetric else _by_block(second)
 
-    # Strips of a few hundred terms skip most of the upper triangle, and are wide enough to be fast.
+    # Narrow strips skip most of the upper triangle; below about 128 terms the products slow down.
     fitting = piece_size(first.right.device) // max(1, blocks * terms * m * others)
-    strip = max(1, 256 // max(1, others), 0 if first.right.is_cpu else fitting)
+    strip = max(1, 128 // max(1, others), min(fitting, m // 8) if first.right.is_cpu else fitting)
     result = first.right.new_zeros(m, m)
     for start in range(0, m, strip):
         stop, skip = min(m, start + strip), start if symmetric else 0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._outer import Outer, form
+from .._outer import Outer, form_all
 from .._products import piece_size
 from ._normalization import channel_sums
 from ._registry import Arrange, Site, Use, register_rule
@@ -55,8 +55,7 @@ def _rows(image: Tensor, response: Tensor, geometry: _Geometry) -> Tensor | Oute
     patch_elements = terms * geometry.groups * math.prod(geometry.weight[1:])
     step = max(1, piece_size(image.device) // patch_elements)
     pairs = zip(image.split(step), response.split(step), strict=True)
-    pieces = [form(_factors(*pair, geometry)) for pair in pairs]
-    return torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+    return form_all((_factors(*pair, geometry) for pair in pairs), len(image))
 
 
 def _factors(image: Tensor, response: Tensor, geometry: _Geometry) -> Outer:
