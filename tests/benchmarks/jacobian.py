@@ -1,10 +1,13 @@
 """Jacobian descent beside SGD and its peers: `python -m tests.benchmarks.jacobian [PART ...]`."""
 
 import copy
+import cProfile
+import pstats
 import statistics
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -114,6 +117,31 @@ def steps():
     print_table("UPGrad step / SGD step", header, [*rows, ["geometric mean", "", *means]])
 
 
+PHASES = {
+    "forward": ("workloads.py", "losses"),
+    "backward to the sites": ("_ownership.py", "survey"),
+    "forming rows": ("_core.py", "_read_sites"),
+    "Gramian": ("_matrix.py", "gramian"),
+    "weights": ("_base.py", "weights"),
+    "weighted sum": ("_matrix.py", "combine"),
+}
+
+
+def profile(calls=30):
+    rows = []
+    for name, build in WORKLOADS.items():
+        step = ours(build())
+        step()
+        with cProfile.Profile() as profiler:
+            for _ in range(calls):
+                step()
+        stats = pstats.Stats(profiler)
+        spent = {(Path(file).name, f): times[3] for (file, _, f), times in stats.stats.items()}
+        shares = [spent[phase] / stats.total_tt for phase in PHASES.values()]
+        rows.append([name, *(f"{share:.0%}" for share in (*shares, 1 - sum(shares)))])
+    print_table("Where a UPGrad step's time goes", ["model", *PHASES, "the rest"], rows)
+
+
 def peers():
     step_rows, dense_rows = [], []
     for name, build in WORKLOADS.items():
@@ -210,7 +238,7 @@ def distilgpt2():
     print_table("distilgpt2, 8 × 64 tokens", header, [[1e3 * base, time / base]])
 
 
-PARTS = {part.__name__: part for part in (steps, peers, growth, tasks, distilgpt2)}
+PARTS = {part.__name__: part for part in (steps, profile, peers, growth, tasks, distilgpt2)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
