@@ -36,17 +36,20 @@ plugins:
             show_source: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - Jacobian: [jacobian.md, aggregators.md, training.md, distributed.md]
   - Bridge: [bridge.md]
   - Modules: [modules.md, rules.md]
-  - Safe: [safe.md, troubleshooting.md]
-  - Engine: [engine.md]
-  - Moving over:
-      - migrating/torchjd.md
-      - migrating/analogvnn.md
-      - migrating/leap-c.md
-      - migrating/diffinytrace.md
+  - Safe:
+      - Gradients and derivatives: safe.md
+      - troubleshooting.md
+  - Engine:
+      - Native passes and plans: engine.md
+  - Moving from:
+      - TorchJD: migrating/torchjd.md
+      - AnalogVNN: migrating/analogvnn.md
+      - leap-c: migrating/leap-c.md
+      - diffinytrace: migrating/diffinytrace.md
   - Project: [benchmarks.md, limits.md, architecture.md, development.md]
   - API reference:
       - reference/jacobian.md

@@ -128,8 +128,8 @@ PHASES = {
 
 
 def profile(calls=30):
-    rows = []
-    for name, build in WORKLOADS.items():
+    columns = [[*PHASES, "the rest"]]
+    for build in WORKLOADS.values():
         step = ours(build())
         step()
         with cProfile.Profile() as profiler:
@@ -138,8 +138,9 @@ def profile(calls=30):
         stats = pstats.Stats(profiler)
         spent = {(Path(file).name, f): times[3] for (file, _, f), times in stats.stats.items()}
         shares = [spent[phase] / stats.total_tt for phase in PHASES.values()]
-        rows.append([name, *(f"{share:.0%}" for share in (*shares, 1 - sum(shares)))])
-    print_table("Where a UPGrad step's time goes", ["model", *PHASES, "the rest"], rows)
+        columns.append([f"{share:.0%}" for share in (*shares, 1 - sum(shares))])
+    rows = zip(*columns, strict=True)
+    print_table("Where a UPGrad step's time goes", ["phase", *WORKLOADS], rows)
 
 
 def peers():
