@@ -1,5 +1,6 @@
 import _thread
 import gc
+import signal
 import threading
 import time
 import weakref
@@ -317,6 +318,15 @@ def test_jacobian_refuses_complex_and_sparse_outputs(backend):
         Plan(x.to_sparse(), x).jacobian()
 
 
+@pytest.fixture
+def interruptible():
+    """A job that a shell starts in the background inherits an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("wasteful", [False, True], ids=["replayable", "engine"])
 def test_ctrl_c_interrupts_a_jacobian(backend, wasteful):
     x = leaf(1, 1)
