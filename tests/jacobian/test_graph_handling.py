@@ -130,10 +130,11 @@ def test_inference_mode_is_named(model):
 
 
 @pytest.mark.parametrize("m", [3, 16])
-def test_a_float32_gramian_of_long_rows_keeps_its_digits(m):
+def test_float32_products_of_long_rows_keep_their_digits(m):
     rows = torch.rand(m, 2**22 // (1 + m // 8))
     weight = nn.Parameter(torch.zeros(rows.shape[1]))
     assert_near(jacobian.gramian(rows @ weight), rows.double() @ rows.double().T, 2e-6)
+    assert_near(jacobian.row_norms(rows @ weight), rows.double().norm(dim=1), 2e-6)
 
 
 @pytest.mark.parametrize("age", ["young", "old"])

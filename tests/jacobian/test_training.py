@@ -175,11 +175,36 @@ def test_a_compiled_model_trains_with_no_flag_set(compiled, per, fill_grads):
         optimizer.step()
 
 
-def test_a_compiled_model_that_has_donated_its_buffers_names_the_flag(compiled, fill_grads):
+@kinds
+def test_a_compiled_model_takes_batches_of_any_size(compiled, per, fill_grads):
+    model, (x, y) = network(), batch()
+    params, fast = list(model.parameters()), compiled(model)
+    for size in (12, 7, 5):
+        model.zero_grad()
+        fill_grads(losses_of(fast, x[:size], y[:size], per), params, UPGrad())
+        expected = UPGrad()(exact_jacobian(model, x[:size], y[:size], per))
+        assert_near(flat_grads(params), expected, 1e-4)
+
+
+@pytest.mark.parametrize("torch_checks", [True, False], ids=["flag unset", "flag set too late"])
+def test_a_compiled_backward_that_overwrites_its_saved_tensors(compiled, torch_checks):
+    model, (x, y) = network(), batch()
+    params, fast = list(model.parameters()), compiled(model)
+    losses_of(fast, x, y).sum().backward()
+    losses = losses_of(fast, x, y)
+    with torch._functorch.config.patch(donated_buffer=torch_checks):
+        rows = jacobian.jac(losses, params, retain_graph=True)
+    assert_near(as_matrix(rows), exact_jacobian(model, x, y), 1e-5)
+    with pytest.raises(RuntimeError, match="donated buffers"):  # torch is left as it was
+        losses.sum().backward(retain_graph=True)
+
+
+def test_donated_buffers_out_of_reach_name_the_flag(compiled, fill_grads, monkeypatch):
     model, (x, y) = network(), batch()
     params, fast = list(model.parameters()), compiled(model)
     losses_of(fast, x, y).sum().backward()
     before = flat_grads(params)
+    monkeypatch.delattr(fast(x).grad_fn._forward_cls, "_backward_impl")
     with pytest.raises(RuntimeError, match=r"`torch\._functorch\.config\.donated_buffer = False`"):
         fill_grads(losses_of(fast, x, y), params, UPGrad())
     assert torch.equal(flat_grads(params), before)

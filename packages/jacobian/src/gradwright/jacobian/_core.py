@@ -44,7 +44,8 @@ def differentiating(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[None]:
     ):
         graph.can_batch &= not retaining  # a batched gradient would escape from vmap into `.grad`
         try:
-            yield
+            with private.donated_buffers_copied(graph.names):
+                yield
         except RuntimeError as error:
             if "donated buffer" not in str(error):
                 raise

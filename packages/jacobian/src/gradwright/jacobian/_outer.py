@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ._products import piece_size, row_products
+from ._products import piece_size, row_products, row_squares
 
 Step = tuple[Literal["reshape", "permute"], tuple[int, ...]]
 
@@ -165,7 +165,7 @@ def squared_norms(parts: Sequence[Outer], bulk: Tensor | None) -> Tensor:
     total = parts[0].right.new_zeros(m)
     if bulk is None or (len(parts) == 1 and terms * (parts[0].left.shape[3] + q) > p * q):
         for tile in _tiles(parts):
-            total += torch.linalg.vector_norm(tile, dim=1).square_()
+            total += row_squares(tile)
         return total
     for first, second in combinations_with_replacement(parts, 2):
         per_row = first._sizes[1] * first._sizes[2] * second._sizes[1]

@@ -8,6 +8,10 @@ from torch import Tensor
 
 from . import _torch_private as private
 
+# BLAS and `vector_norm` may add terms one by one, and float32 then drifts by 1e-4 or more over 1e7
+# of them. Long rows are therefore summed in runs, which also gives each thread work of its own.
+_RUN = 4096
+
 
 def piece_size(device: torch.device) -> int:
     """Return how many elements a temporary tensor should have.
@@ -23,14 +27,25 @@ def row_products(rows: Tensor) -> Tensor:
     m, n = rows.shape
     if _suits_onednn(rows) and (linear := private.onednn_linear()):
         return linear(rows, rows)
-    # BLAS may add a dot product's terms one by one, and float32 then drifts by 1e-4 over 1e7 of
-    # them. A batch of shorter runs keeps the digits, and gives each thread work of its own.
-    run = max(4096, 16 * m)
+    run = max(_RUN, 16 * m)  # which keeps the batch of products small beside the rows
     if n < 4 * run:
         return rows @ rows.T
-    body, tail = rows.split([n - n % run, n % run], dim=1)
-    runs = body.unflatten(1, (n // run, run)).transpose(0, 1)
+    runs, tail = _in_runs(rows, run)
     return (runs @ runs.mT).sum(0).addmm_(tail, tail.T)
+
+
+def row_squares(rows: Tensor) -> Tensor:
+    """Return the diagonal of `row_products`."""
+    runs, tail = _in_runs(rows, _RUN)
+    squares: Tensor = torch.linalg.vector_norm(runs, dim=2).square_().sum(0)
+    return squares.add_(torch.linalg.vector_norm(tail, dim=1).square_())
+
+
+def _in_runs(rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
+    """Return views of the columns: `[count, m, run]`, and the `[m, n % run]` left over."""
+    count, left_over = divmod(rows.shape[1], run)
+    body, tail = rows.split([count * run, left_over], dim=1)
+    return body.unflatten(1, (count, run)).transpose(0, 1), tail
 
 
 def _suits_onednn(rows: Tensor) -> bool:
@@ -41,7 +56,7 @@ def _suits_onednn(rows: Tensor) -> bool:
         and rows.dtype == torch.float32
         and rows.is_cpu
         and rows.is_contiguous()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
 

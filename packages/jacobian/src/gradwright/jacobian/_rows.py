@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _outer
 from ._outer import Outer
-from ._products import as_real_matrix, at_least_float32, piece_size, row_products
+from ._products import as_real_matrix, at_least_float32, piece_size, row_products, row_squares
 
 
 class DenseRows:
@@ -31,8 +31,7 @@ class DenseRows:
         return total
 
     def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-        norms = [torch.linalg.vector_norm(piece.to(dtype), dim=1) for piece in self._pieces(dtype)]
-        return torch.stack(norms).square().sum(0)
+        return torch.stack([row_squares(piece.to(dtype)) for piece in self._pieces(dtype)]).sum(0)
 
     def combine(self, weights: Tensor) -> Tensor:
         rows, order = self._in_memory_order()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +22,8 @@ FSDP2 = "RegisterPostBackwardFunctionBackward"
 DDP_SINK = "_DDPSinkBackward"
 
 plain_tensor_calls = torch._C.DisableTorchFunctionSubclass
+
+_PATCHING = threading.RLock()
 
 
 class UnreadableNodeError(Exception):
@@ -117,6 +120,40 @@ def ddp_kept_quiet(names: Mapping[Node, str]) -> Iterator[None]:
     finally:
         for ddp in waiting:
             ddp._static_graph_delay_allreduce_enqueued = False
+
+
+@contextlib.contextmanager
+def donated_buffers_copied(names: Mapping[Node, str]) -> Iterator[None]:
+    """Give each pass through a compiled region its own copies of the tensors that it overwrites.
+
+    A backward that was compiled for dynamic shapes, or for a pass that frees the graph, reuses the
+    memory of its saved tensors. torch refuses to repeat it, but only while `donated_buffer` is set.
+    """
+    compiled: list[Any] = [node for node, name in names.items() if name == COMPILED]
+    with contextlib.ExitStack() as undo:
+        for function in {getattr(node, "_forward_cls", None) for node in compiled}:
+            donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
+            # A backward that is yet to be compiled will be compiled for our kind of pass.
+            if not donated or getattr(function, "compiled_bw", True) is None:
+                continue
+            undo.enter_context(_PATCHING)
+            if (original := vars(function).get("_backward_impl")) is None:
+                raise RuntimeError("This version of torch hides its use of donated buffers.")
+            undo.callback(setattr, function, "_backward_impl", original)
+            guarded = functools.partial(_on_copies, original, donated)
+            setattr(function, "_backward_impl", staticmethod(guarded))  # noqa: B010
+        yield
+
+
+def _on_copies(backward: Callable[..., Any], donated: list[int], ctx: Any, args: list[Any]) -> Any:
+    for at in donated:
+        saved = args[at]
+        storage = saved.untyped_storage().clone()  # compiled code expects the very same strides
+        args[at] = saved.new_empty(0).set_(
+            storage, saved.storage_offset(), saved.shape, saved.stride()
+        )
+    with torch._functorch.config.patch(donated_buffer=False):
+        return backward(ctx, args)
 
 
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:
