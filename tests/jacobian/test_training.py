@@ -1,5 +1,6 @@
 """Jacobian descent inside the usual training loops."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,7 +9,13 @@ import torch._functorch.config
 from torch import nn
 
 from gradwright import jacobian
-from gradwright.jacobian import Conflicts, aggregate_backward, aggregation, jac_to_grad
+from gradwright.jacobian import (
+    Conflicts,
+    _torch_private,
+    aggregate_backward,
+    aggregation,
+    jac_to_grad,
+)
 from gradwright.jacobian.aggregation import Mean, UPGrad
 from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
 
@@ -186,25 +193,34 @@ def test_a_compiled_model_takes_batches_of_any_size(compiled, per, fill_grads):
         assert_near(flat_grads(params), expected, 1e-4)
 
 
-@pytest.mark.parametrize("torch_checks", [True, False], ids=["flag unset", "flag set too late"])
-def test_a_compiled_backward_that_overwrites_its_saved_tensors(compiled, torch_checks):
-    model, (x, y) = network(), batch()
-    params, fast = list(model.parameters()), compiled(model)
+@pytest.mark.parametrize("flag", ["unset", "set too late", "set, but the kernel is cached"])
+def test_a_compiled_backward_that_overwrites_its_saved_tensors(compiled, flag):
+    model, (x, y) = network().append(nn.GELU()), batch()  # inductor does the last layer in place
+    fast = compiled(model)
     losses_of(fast, x, y).sum().backward()
-    losses = losses_of(fast, x, y)
-    with torch._functorch.config.patch(donated_buffer=torch_checks):
-        rows = jacobian.jac(losses, params, retain_graph=True)
+    with torch._functorch.config.patch(donated_buffer=flag == "unset"):
+        if "cached" in flag:
+            torch.compiler.reset()
+            fast = compiled(model)
+        rows = jacobian.jac(losses_of(fast, x, y), list(model.parameters()))
     assert_near(as_matrix(rows), exact_jacobian(model, x, y), 1e-5)
-    with pytest.raises(RuntimeError, match="donated buffers"):  # torch is left as it was
+
+
+def test_a_compiled_backward_is_left_as_it_was(compiled):
+    model, (x, y) = network(), batch()
+    fast = compiled(model)
+    losses_of(fast, x, y).sum().backward()
+    jacobian.gramian(losses := losses_of(fast, x, y))
+    with pytest.raises(RuntimeError, match="donated buffers"):
         losses.sum().backward(retain_graph=True)
 
 
-def test_donated_buffers_out_of_reach_name_the_flag(compiled, fill_grads, monkeypatch):
+def test_donated_buffers_that_cannot_be_copied_name_the_flag(compiled, fill_grads, monkeypatch):
+    monkeypatch.setattr(_torch_private, "compiled_passes_on_copies", contextlib.nullcontext)
     model, (x, y) = network(), batch()
     params, fast = list(model.parameters()), compiled(model)
     losses_of(fast, x, y).sum().backward()
     before = flat_grads(params)
-    monkeypatch.delattr(fast(x).grad_fn._forward_cls, "_backward_impl")
     with pytest.raises(RuntimeError, match=r"`torch\._functorch\.config\.donated_buffer = False`"):
         fill_grads(losses_of(fast, x, y), params, UPGrad())
     assert torch.equal(flat_grads(params), before)

@@ -40,12 +40,12 @@ def differentiating(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[None]:
     with (
         retained_grads_untouched(graph.names) as retaining,
         private.ddp_kept_quiet(graph.names),
+        private.compiled_passes_on_copies(graph.names),
         exact_arithmetic(tensors),
     ):
         graph.can_batch &= not retaining  # a batched gradient would escape from vmap into `.grad`
         try:
-            with private.donated_buffers_copied(graph.names):
-                yield
+            yield
         except RuntimeError as error:
             if "donated buffer" not in str(error):
                 raise

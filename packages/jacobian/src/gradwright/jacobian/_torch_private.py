@@ -123,37 +123,39 @@ def ddp_kept_quiet(names: Mapping[Node, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def donated_buffers_copied(names: Mapping[Node, str]) -> Iterator[None]:
-    """Give each pass through a compiled region its own copies of the tensors that it overwrites.
+def compiled_passes_on_copies(names: Mapping[Node, str]) -> Iterator[None]:
+    """Give each pass through a compiled region its own copies of what that region saved.
 
-    A backward that was compiled for dynamic shapes, or for a pass that frees the graph, reuses the
-    memory of its saved tensors. torch refuses to repeat it, but only while `donated_buffer` is set.
+    A compiled backward may overwrite its saved tensors, and no flag or metadata rules that out:
+    inductor's disk cache also serves such kernels to a process that has turned donation off.
     """
-    compiled: list[Any] = [node for node, name in names.items() if name == COMPILED]
+    functions: set[Any] = {
+        getattr(node, "_forward_cls", None) for node, name in names.items() if name == COMPILED
+    }
     with contextlib.ExitStack() as undo:
-        for function in {getattr(node, "_forward_cls", None) for node in compiled}:
-            donated = getattr(getattr(function, "metadata", None), "bw_donated_idxs", None)
-            # A backward that is yet to be compiled will be compiled for our kind of pass.
-            if not donated or getattr(function, "compiled_bw", True) is None:
-                continue
+        for function in functions:
             undo.enter_context(_PATCHING)
-            if (original := vars(function).get("_backward_impl")) is None:
-                raise RuntimeError("This version of torch hides its use of donated buffers.")
-            undo.callback(setattr, function, "_backward_impl", original)
-            guarded = functools.partial(_on_copies, original, donated)
-            setattr(function, "_backward_impl", staticmethod(guarded))  # noqa: B010
+            # Without that entry point, torch's own check on donated buffers stays in force.
+            if original := getattr(function, "__dict__", {}).get("_backward_impl"):
+                undo.callback(setattr, function, "_backward_impl", original)
+                function._backward_impl = staticmethod(functools.partial(_on_copies, original))
         yield
 
 
-def _on_copies(backward: Callable[..., Any], donated: list[int], ctx: Any, args: list[Any]) -> Any:
-    for at in donated:
-        saved = args[at]
-        storage = saved.untyped_storage().clone()  # compiled code expects the very same strides
-        args[at] = saved.new_empty(0).set_(
-            storage, saved.storage_offset(), saved.shape, saved.stride()
-        )
+def _on_copies(backward: Callable[..., Any], ctx: Any, arguments: list[Any]) -> Any:
+    copies: dict[int, torch.UntypedStorage] = {}
+    for at, saved in enumerate(arguments):
+        # Parameters are never overwritten, nor tensors that inductor cannot address directly.
+        is_plain = type(saved) is Tensor and saved.layout == torch.strided
+        if is_plain and saved.numel() and not (saved.is_conj() or saved.is_neg()):
+            # Compiled code expects the very same strides and aliasing.
+            storage = saved.untyped_storage()
+            if storage.data_ptr() not in copies:
+                copies[storage.data_ptr()] = storage.clone()
+            view = saved.storage_offset(), saved.shape, saved.stride()
+            arguments[at] = saved.new_empty(0).set_(copies[storage.data_ptr()], *view)
     with torch._functorch.config.patch(donated_buffer=False):
-        return backward(ctx, args)
+        return backward(ctx, arguments)
 
 
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:
