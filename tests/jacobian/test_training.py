@@ -206,6 +206,25 @@ def test_a_compiled_backward_that_overwrites_its_saved_tensors(compiled, flag):
     assert_near(as_matrix(rows), exact_jacobian(model, x, y), 1e-5)
 
 
+def test_a_compiled_region_that_saves_overlapping_and_strided_views(compiled):
+    data, model = torch.randn(64, 4), nn.Linear(4, 3)
+    views = torch.from_numpy(data.numpy()[:8]), data, data[5::7], data[3].expand(6, 4)
+
+    def losses(*views):
+        return torch.stack([(model(view).sin() * view[:, 1:]).mean() for view in views])
+
+    rows = jacobian.jac(compiled(losses)(*views), model.weight)
+    assert_near(as_matrix(rows), as_matrix(loop_rows(losses(*views), [model.weight])), 1e-5)
+
+
+def test_an_intermediate_of_a_compiled_region_is_refused(compiled):
+    model, (x, _) = network(), batch()
+    losses, hidden = compiled(lambda x: (model[3](h := model[:3](x)).mean(0), h))(x)
+    with pytest.raises(RuntimeError, match="one compiled region"):
+        jacobian.jac(losses, hidden)
+    assert torch.equal(jacobian.gramian(hidden.sum(0), [hidden]), len(x) * torch.eye(16))
+
+
 def test_a_compiled_backward_is_left_as_it_was(compiled):
     model, (x, y) = network(), batch()
     fast = compiled(model)

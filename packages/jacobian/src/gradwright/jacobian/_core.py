@@ -85,7 +85,14 @@ class Differentiation:
         self._survey = Survey()
 
         for at, tensor in enumerate(inputs):
-            if edge_of(tensor)[0] not in graph.names or not self.m:
+            edge = edge_of(tensor)
+            if graph.hides_uses_of(edge):
+                raise RuntimeError(
+                    f"Input {at} and the objectives come out of one compiled region, and autograd "
+                    "cannot see what depends on what inside it. Compile the parts before and "
+                    "after that tensor separately."
+                )
+            if edge[0] not in graph.names or not self.m:
                 self.outcomes[at] = Outcome("unused", "the outputs do not depend on it")
         self._loop_reason = 'method="loop" was asked for'
         if method == "auto" and _is_few_scalars(graph, objectives):

@@ -95,6 +95,14 @@ class Graph:
     def children(self, node: Node) -> list[Node]:
         return [edge[0] for edge in self.inputs[node] if edge is not None]
 
+    def hides_uses_of(self, edge: Edge) -> bool:
+        """Tell whether `edge` leaves a compiled region, and can be used only within that."""
+        return (
+            self.names.get(edge[0]) == private.COMPILED
+            and edge not in self.roots
+            and edge not in map(self.edge_in, self.consumers[edge[0]])
+        )
+
     def edge_in(self, slot: Slot) -> Edge:
         edge = self.inputs[slot[0]][slot[1]]
         assert edge is not None

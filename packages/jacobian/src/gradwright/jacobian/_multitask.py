@@ -188,7 +188,8 @@ def _parameters(
             raise ValueError(
                 f"`tasks_params[{at}]` must have no tensor in common with `shared_params`, but "
                 f"both hold one of shape {tuple(both[0].shape)}. If the trunk reaches this task "
-                "other than through `features`, add that tensor to `features`."
+                "other than through `features`, add that tensor to `features`. If one compiled "
+                "region holds both trunk and head, pass `shared_params` and `tasks_params`."
             )
     return shared, heads
 

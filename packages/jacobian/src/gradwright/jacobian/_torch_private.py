@@ -129,33 +129,33 @@ def compiled_passes_on_copies(names: Mapping[Node, str]) -> Iterator[None]:
     A compiled backward may overwrite its saved tensors, and no flag or metadata rules that out:
     inductor's disk cache also serves such kernels to a process that has turned donation off.
     """
-    functions: set[Any] = {
-        getattr(node, "_forward_cls", None) for node, name in names.items() if name == COMPILED
-    }
+    ours = {node for node, name in names.items() if name == COMPILED}
+
+    def on_copies(backward: Callable[..., Any], ctx: Any, arguments: list[Any]) -> Any:
+        if ctx not in ours:  # another thread's pass
+            return backward(ctx, arguments)
+        with torch._functorch.config.patch(donated_buffer=False):
+            return backward(ctx, list(map(_expendable, arguments)))
+
+    functions: set[Any] = {getattr(node, "_forward_cls", None) for node in ours}
     with contextlib.ExitStack() as undo:
         for function in functions:
             undo.enter_context(_PATCHING)
             # Without that entry point, torch's own check on donated buffers stays in force.
             if original := getattr(function, "__dict__", {}).get("_backward_impl"):
                 undo.callback(setattr, function, "_backward_impl", original)
-                function._backward_impl = staticmethod(functools.partial(_on_copies, original))
+                function._backward_impl = staticmethod(functools.partial(on_copies, original))
         yield
 
 
-def _on_copies(backward: Callable[..., Any], ctx: Any, arguments: list[Any]) -> Any:
-    copies: dict[int, torch.UntypedStorage] = {}
-    for at, saved in enumerate(arguments):
-        # Parameters are never overwritten, nor tensors that inductor cannot address directly.
-        is_plain = type(saved) is Tensor and saved.layout == torch.strided
-        if is_plain and saved.numel() and not (saved.is_conj() or saved.is_neg()):
-            # Compiled code expects the very same strides and aliasing.
-            storage = saved.untyped_storage()
-            if storage.data_ptr() not in copies:
-                copies[storage.data_ptr()] = storage.clone()
-            view = saved.storage_offset(), saved.shape, saved.stride()
-            arguments[at] = saved.new_empty(0).set_(copies[storage.data_ptr()], *view)
-    with torch._functorch.config.patch(donated_buffer=False):
-        return backward(ctx, arguments)
+def _expendable(value: Any) -> Any:
+    """Return a copy with the very same strides. Parameters are never overwritten, and stay."""
+    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+        return value
+    # Only what the view spans: a batch may be a slice of a whole data set.
+    steps = zip(value.shape, value.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps)
+    return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
 
 
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:
