@@ -86,6 +86,6 @@ def large_system():
 
 if __name__ == "__main__":
     overhead(8, "µs", 1e6, rounds=41, calls=300)
-    overhead(10_000_000, "ms", 1e3, rounds=15)
+    overhead(10_000_000, "ms", 1e3, rounds=41)
     batching()
     large_system()

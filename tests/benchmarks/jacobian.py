@@ -110,7 +110,7 @@ def steps():
     for name, build in WORKLOADS.items():
         workload = build()
         contestants = {make: make(workload) for make in (sgd, ours, ours_measured)}
-        base, *others = interleaved(contestants, rounds=25, calls=2).values()
+        base, *others = interleaved(contestants, rounds=61, calls=2).values()
         rows.append([name, 1e3 * base, *(time / base for time in others)])
     means = [statistics.geometric_mean(row[at] for row in rows) for at in (2, 3)]
     header = ["model", "SGD step, ms", "ownership proved", "ownership measured"]

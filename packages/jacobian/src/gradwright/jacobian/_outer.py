@@ -189,7 +189,7 @@ def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
     # Narrow strips skip most of the upper triangle; below about 128 terms the products slow down.
     fitting = piece_size(first.right.device) // max(1, blocks * terms * m * others)
     strip = max(1, 128 // max(1, others), min(fitting, m // 8) if first.right.is_cpu else fitting)
-    result = first.right.new_zeros(m, m)
+    result, squares = first.right.new_zeros(m, m), []
     for start in range(0, m, strip):
         stop, skip = min(m, start + strip), start if symmetric else 0
         left, right = (
@@ -198,12 +198,13 @@ def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
         )
         pairs = right.mul_(left).view(blocks, (m - skip) * terms, (stop - start) * others)
         if symmetric:
-            squares = pairs.diagonal(dim1=1, dim2=2).reshape(blocks, stop - start, terms)
-            bulk[start:stop] += squares.sum((0, 2)).to(bulk.device)
+            squares.append(pairs.diagonal(dim1=1, dim2=2).clone())
         if blocks * terms * others > 1:
             pairs = pairs.unflatten(1, (m - skip, terms)).sum(2)
             pairs = pairs.view(blocks, m - skip, stop - start, others).sum((0, 3))
         result[skip:, start:stop] = pairs.view(m - skip, stop - start)
+    if squares:
+        bulk += torch.cat(squares, dim=1).view(blocks, m, terms).sum((0, 2)).to(bulk.device)
     return result.tril() + result.tril(-1).T if symmetric and strip < m else result
 
 
