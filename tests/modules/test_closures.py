@@ -66,6 +66,16 @@ def test_a_differentiated_closure_raises(mode, rule):
         MODES[mode](with_closure(torch.mul, rule()), torch.randn(3))
 
 
+@pytest.mark.parametrize("nest", [lambda f: jacfwd(jacrev(f)), lambda f: jacrev(within_grad(f))])
+def test_a_constant_made_inside_nested_transforms_raises_by_name(nest):
+    def f(w):
+        constant = 2 * w.detach()
+        return ruled(Lambda(lambda x: (x * constant).sin()), rules.ScaleGradient(1))(w)
+
+    with pytest.raises(RuntimeError, match="made inside nested"):
+        nest(f)(torch.randn(3))
+
+
 # torch cannot use a tensor from inside two transforms once both have ended.
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "outer grad"])
 def test_a_closure_that_is_only_read_is_fine(mode):

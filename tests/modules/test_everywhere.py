@@ -97,6 +97,7 @@ SETTINGS = {
     "grad(vmap)": lambda f, model, x: loss_gradient(torch.vmap(f))(x[:, None]),
     "jacrev": lambda f, model, x: torch.func.jacrev(f)(x),
     "jacfwd": lambda f, model, x: torch.func.jacfwd(f)(x),
+    "jacfwd(vmap)": lambda f, model, x: torch.func.jacfwd(torch.vmap(f))(x[:, None]),
     "forward_ad": dual,
     "is_grads_batched": batched,
     "repeated passes": repeated_passes,

@@ -1,5 +1,7 @@
 """Under `torch.func`, a rule that changes nothing gives what the plain layer does."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -18,6 +20,25 @@ def test_second_derivatives_in_every_order_of_modes(outer, inner):
     expected = torch.autograd.functional.hessian(lambda x: layer(x).sin().sum(), x)
     ruled(layer, rules.ScaleGradient(1))
     assert_close(outer(inner(lambda x: layer(x).sin().sum()))(x), expected)
+
+
+def mapped(f):
+    return lambda x: vmap(f, in_dims=1)(torch.stack([x, x.cos(), x * x], 1))
+
+
+@pytest.mark.parametrize(
+    "transforms",
+    [order for order in itertools.product([jacfwd, jacrev, mapped], repeat=3) if mapped in order],
+    ids=lambda order: "-".join(transform.__name__ for transform in order),
+)
+def test_vmap_at_any_depth(transforms):
+    layer = nn.Sequential(nn.Linear(2, 2), nn.Tanh()).double()
+    outer, middle, inner = transforms
+    f = outer(middle(inner(lambda x: layer(x.exp()).sin())))
+    x = torch.randn(2, dtype=torch.float64)
+    expected = f(x)
+    ruled(layer, rules.ScaleGradient(1))
+    assert_close(f(x), expected)
 
 
 def test_forward_mode_differentiates_a_surrogate():

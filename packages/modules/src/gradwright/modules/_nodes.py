@@ -3,18 +3,25 @@
 Forward has already run when one is applied. It only gives the outputs their place in the graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import Function, forward_ad
+from torch.autograd import Function
 
 from ._backward import BackwardPass
-from ._call import Call, freed
+from ._call import Call, describe, freed
 from ._jvp import push_forward
 from ._state import differentiable
-from ._torch_private import backward_keeps_graph, enable_forward_mode, inline_or_eager
+from ._torch_private import (
+    backward_keeps_graph,
+    enable_forward_mode,
+    inline_or_eager,
+    is_escape,
+    primal,
+)
 
 
 def _table(call: Call, saved: Sequence[Tensor]) -> list[Any]:
@@ -24,6 +31,21 @@ def _table(call: Call, saved: Sequence[Tensor]) -> list[Any]:
     for slot, tensor, _ in call.held:
         tensors[slot] = tensor
     return tensors
+
+
+@contextmanager
+def _naming_escapes(call: Call) -> Iterator[None]:
+    """An outer transform runs the rule outside the inner ones, where their tensors are invalid."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_escape(error):
+            raise
+        raise RuntimeError(
+            f"{describe(call.rule, call.layer)} needs a tensor that was made inside nested "
+            "torch.func transforms, and is neither an argument nor held by the layer; pass it as "
+            "an argument"
+        ) from error
 
 
 class Eager(Function):
@@ -80,20 +102,18 @@ class Transformed(Function):
         if any(cotangent is not None for cotangent in cotangents):
             wanted = [ctx.needs_input_grad[1 + slot] for slot in call.edges]
             run = BackwardPass(call, _table(call, ctx.saved_tensors), wanted)
-            gradients = dict(zip(call.edges, run.run(cotangents), strict=True))
+            with _naming_escapes(call):
+                gradients = dict(zip(call.edges, run.run(cotangents), strict=True))
         return None, *[gradients.get(slot) for slot in range(call.size)]
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Any:
         call = ctx.call
         # torch turns forward mode off here, so an outer `jvp` would take all this for constant.
-        with enable_forward_mode():
-            tensors = _table(call, [_primal(tensor) for tensor in ctx.saved_tensors])
+        with enable_forward_mode(), _naming_escapes(call):
+            saved = [primal(t) if differentiable(t) else t for t in ctx.saved_tensors]
+            tensors = _table(call, saved)
             return tuple(push_forward(call, tensors, [tangents[slot] for slot in call.edges]))
-
-
-def _primal(tensor: Tensor) -> Tensor:
-    return forward_ad.unpack_dual(tensor, level=0).primal if differentiable(tensor) else tensor
 
 
 class Traced(Function):

@@ -101,6 +101,25 @@ def has_tangent(tensor: Tensor) -> bool:
         return has_tangent(tensor)
 
 
+def primal(tensor: Tensor) -> Tensor:
+    """`tensor` without its innermost tangent. Unlike `unpack_dual`, this works under `vmap`."""
+    functorch = _core._functorch
+    innermost = functorch.peek_interpreter_stack()
+    if innermost is None or innermost.key() != functorch.TransformType.Vmap:
+        unpacked: Tensor = forward_ad.unpack_dual(tensor, level=0).primal
+        return unpacked
+    level = innermost.level()
+    tensor, dim = functorch._unwrap_batched(tensor, level)
+    with temporarily_pop_interpreter_stack():
+        tensor = primal(tensor)
+    return tensor if dim is None else functorch._add_batch_dim(tensor, dim, level)
+
+
+def is_escape(error: RuntimeError) -> bool:
+    """Whether torch met a tensor outside the `torch.func` transform that it was made in."""
+    return "escaped?" in str(error)
+
+
 @contextmanager
 def outside_vmaps(tensors: Sequence[Tensor | None]) -> Iterator[None]:
     """Leave the innermost `vmap`s, as far as they batch none of `tensors`."""
