@@ -73,10 +73,9 @@ class Candidates:
         except private.UnreadableNodeError as error:
             self.declined[node] = str(error)
             return
-        used = [*graph.roots, *map(graph.edge_in, graph.consumers[node])]
         if not all(output.dtype.is_floating_point for output in outputs):
             self.declined[node] = f"{node.name()} is complex"
-        elif any(producer is node and number > 0 for producer, number in used):
+        elif any(number > 0 for number in graph.used_outputs(node)):
             self.declined[node] = f"several outputs of {node.name()} are used"
         elif has_node_hooks(node):
             self.declined[node] = f"{node.name()} has a hook"

@@ -95,13 +95,15 @@ class Graph:
     def children(self, node: Node) -> list[Node]:
         return [edge[0] for edge in self.inputs[node] if edge is not None]
 
+    def used_outputs(self, node: Node) -> set[int]:
+        """Return which of `node`'s outputs are roots, or are consumed by another node."""
+        edges = [*self.roots, *map(self.edge_in, self.consumers[node])]
+        return {number for producer, number in edges if producer is node}
+
     def hides_uses_of(self, edge: Edge) -> bool:
         """Tell whether `edge` leaves a compiled region, and can be used only within that."""
-        return (
-            self.names.get(edge[0]) == private.COMPILED
-            and edge not in self.roots
-            and edge not in map(self.edge_in, self.consumers[edge[0]])
-        )
+        node, number = edge
+        return self.names.get(node) == private.COMPILED and number not in self.used_outputs(node)
 
     def edge_in(self, slot: Slot) -> Edge:
         edge = self.inputs[slot[0]][slot[1]]
