@@ -36,9 +36,15 @@ def row_products(rows: Tensor) -> Tensor:
 
 def row_squares(rows: Tensor) -> Tensor:
     """Return the diagonal of `row_products`."""
+    if rows.shape[1] < _RUN:
+        return _squared_lengths(rows)
     runs, tail = _in_runs(rows, _RUN)
-    squares: Tensor = torch.linalg.vector_norm(runs, dim=2).square_().sum(0)
-    return squares.add_(torch.linalg.vector_norm(tail, dim=1).square_())
+    return _squared_lengths(runs).sum(0).add_(_squared_lengths(tail))
+
+
+def _squared_lengths(vectors: Tensor) -> Tensor:
+    lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1)
+    return lengths.square_()
 
 
 def _in_runs(rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
