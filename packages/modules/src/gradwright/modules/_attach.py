@@ -5,7 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
-from types import FunctionType, MethodType
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 from ._attention import ProjectingForward, is_never_called
 from ._binding import Rule, bind
 from ._rule import BackwardModule, RuleState
-from ._state import memo_of
+from ._runtime.views import bound_to
 
 
 class Attachment:
@@ -45,7 +46,6 @@ class Attachment:
         while isinstance(above, Attachment) and above is not self:
             if above._previous is self:
                 above._previous = self._previous
-                memo_of(above.rule).shortcut = None
                 break
             above = above._previous
         self.rule._unbind()
@@ -58,7 +58,7 @@ class Attachment:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.rule._link is not self:  # removed, but something else has wrapped `forward` since
-            return self._beneath(self._module, args, kwargs)
+            return self._beneath(self._module)(*args, **kwargs)
         return self.rule._apply_rule(args, kwargs)
 
     @property
@@ -67,26 +67,20 @@ class Attachment:
         bound = self._previous is None and self._is_method
         return signature.replace(parameters=list(signature.parameters.values())[bound:])
 
-    def _beneath(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run the forward pass that the module had before this attachment."""
+    def _beneath(self, module: Any) -> Callable[..., Any]:
+        """The forward pass that the module had before this attachment, for it or a view of it."""
         if isinstance(self._previous, ProjectingForward):
-            return ProjectingForward(module)(*args, **kwargs)  # type: ignore[arg-type]
+            return ProjectingForward(module)
         if self._previous is not None:
-            return self._previous(*args, **kwargs)
-        if self._is_method:
-            return type(module).forward(module, *args, **kwargs)
-        return type(module).forward(*args, **kwargs)
-
-    def _bound_beneath(self) -> Callable[..., Any]:
-        function = type(self._module).forward
-        own = MethodType(function, self._module) if self._is_method else function
-        return own if self._previous is None else self._previous
+            return self._previous
+        function: Callable[..., Any] = type(module).forward
+        return partial(function, module) if self._is_method else function
 
     def _rebound(self, view: nn.Module, unruled: bool) -> Callable[..., Any]:
         """A `forward` for a view of the module."""
         if unruled:
-            return lambda *args, **kwargs: self._beneath(view, args, kwargs)
-        return lambda *args, **kwargs: self.rule._bound_to(view)._apply_rule(args, kwargs)
+            return self._beneath(view)
+        return lambda *args, **kwargs: bound_to(self.rule, view)._apply_rule(args, kwargs)
 
 
 def attach(module: nn.Module, rule: Rule) -> Attachment:

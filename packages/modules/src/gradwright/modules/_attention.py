@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ._state import view_of
+from ._runtime.views import view_of
 from ._torch_private import CHILDREN
 
 

@@ -38,7 +38,7 @@ def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
         )
         rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
     instance = as_rule(rule)
-    if instance.get_layer() is not layer or instance._link is not None or instance._is_mixin:
+    if instance.get_layer() is not layer or instance._is_attached() or instance._is_mixin:
         unbound = instance.get_layer() is None
         try:
             instance.set_layer(layer)

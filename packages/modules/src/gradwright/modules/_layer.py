@@ -5,8 +5,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from ._binding import Rule, bind
-from ._intercept import intercept_forward
-from ._rule import BackwardModule, PerCall
+from ._mixin import intercept_forward
+from ._rule import BackwardModule
+from ._runtime.backward import PerCall
 
 Self = TypeVar("Self", bound="Layer")
 

@@ -1,63 +1,25 @@
 """`BackwardModule`, the base class of every rule."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from . import _saves
-from ._backward import BackwardPass, running
-from ._dispatch import apply_rule
-from ._intercept import intercept_forward
-from ._state import view_of
-from ._torch_private import BUFFERS, CHILDREN, PARAMETERS
-
-if TYPE_CHECKING:
-    from ._attach import Attachment
-
+from ._mixin import behave_as_module
+from ._modes.dispatch import apply_rule
+from ._rule_state import HoldsState
+from ._rule_state import RuleState as RuleState  # pickles name it here
+from ._runtime.backward import BackwardPass, PerCall, pass_of, running
+from ._torch_private import BUFFERS, PARAMETERS
 
 Self = TypeVar("Self", bound="BackwardModule")
 
-STATE_NAME = "backward_rule"
 
-
-class RuleState(nn.Module):
-    """Holds a rule's parameters and buffers, as a child of the layer."""
-
-    def forward(self, value: Any) -> Any:
-        # A container such as `nn.Sequential` calls each of its children.
-        return value
-
-
-def pass_of(owner: object) -> BackwardPass | None:
-    """The running backward pass, if `owner` is its rule or layer, or a view of one."""
-    found: BackwardPass | None = owner.__dict__.get("_pass")
-    if found is not None or is_dynamo_compiling():
-        return found
-    found = running.backward
-    return found if found and (owner is found.call.rule or owner is found.call.layer) else None
-
-
-class PerCall:
-    """An attribute that has a value only inside `backward`. An instance may set its own."""
-
-    def __set_name__(self, kind: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, owner: object, kind: type | None = None) -> Any:
-        if owner is None:
-            return self
-        found = pass_of(owner)
-        if found is None:
-            raise AttributeError(f"`{self.name}` has a value only inside `backward`")
-        return found.read(self.name)
-
-
-class BackwardModule(ABC):
+class BackwardModule(HoldsState, ABC):
     """A backward pass as an object: subclass it and define `backward`.
 
     Put it on a module with `attach`, `override` or `Layer.set_backward_function`, or mix it into
@@ -85,9 +47,7 @@ class BackwardModule(ABC):
     saves: tuple[str, ...] | None = None
     linear: bool = False
 
-    _layer: nn.Module | None
-    _link: "Attachment | None" = None
-    _state: RuleState | None = None
+    _link: Any = None  # the `Attachment`, if `attach` or `override` put the rule on its layer
     _kept: tuple[str, ...] = ()
     _shared: tuple[str, ...] = ()  # attributes that the copies made by `override` have in common
     _disable_autograd_backward: bool = False
@@ -95,21 +55,17 @@ class BackwardModule(ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._kept = _kept_by(cls)
+        cls._kept = _saves.kept_by(cls, BackwardModule)
         speaker = next(b for b in cls.__mro__ if "linear" in vars(b) or "backward" in vars(b))
         if "linear" not in vars(speaker):  # the claim was made for another `backward`
             cls.linear = False
         if issubclass(cls, nn.Module):
             cls._is_mixin = True
             cls._layer = None
-            # Whatever the order of the bases, a mixin behaves as a module.
-            for name in _MODULE_METHODS:
-                owners = [base for base in cls.__mro__ if name in vars(base)]
-                if owners[0] is BackwardModule:
-                    setattr(cls, name, vars(owners[1])[name])
-            intercept_forward(cls)
+            behave_as_module(cls, (BackwardModule, HoldsState))
 
     def __init__(self, layer: Any = None, *args: Any, **kwargs: Any) -> None:
+        bases = type(self).__mro__
         if not self._is_mixin:
             super().__init__(*args, **kwargs)
             self._layer = None
@@ -117,7 +73,7 @@ class BackwardModule(ABC):
                 self.set_layer(layer)
         elif PARAMETERS not in vars(self) and layer is not None:
             super().__init__(layer, *args, **kwargs)  # type: ignore[call-arg]
-        elif PARAMETERS not in vars(self) or not _follows_module(type(self)):
+        elif PARAMETERS not in vars(self) or bases.index(nn.Module) < bases.index(BackwardModule):
             super().__init__(*args, **kwargs)
         else:
             super().__init__()
@@ -133,7 +89,7 @@ class BackwardModule(ABC):
         if layer is None:
             raise NotImplementedError(f"rule `{self._name()}` has neither a `forward` nor a layer")
         if self._link is not None:
-            return self._link._beneath(layer, inputs, kwargs)
+            return self._link._beneath(layer)(*inputs, **kwargs)
         return getattr(layer, "_plain_forward", layer.forward)(*inputs, **kwargs)
 
     @abstractmethod
@@ -159,8 +115,8 @@ class BackwardModule(ABC):
     def needs_grad(self, tensor: Tensor | None) -> bool:
         """In `backward`: whether this pass needs the gradient of a parameter or an argument."""
         found = self._running("needs_grad")
-        slot = None if tensor is None else found.slot_of(tensor)
-        return slot is not None and found.needs(slot)
+        index = None if tensor is None else found.index_of(tensor)
+        return index is not None and found.needs(index)
 
     @staticmethod
     def set_grad_of(tensor: Tensor | None, grad: Tensor | None) -> Tensor | None:
@@ -184,14 +140,6 @@ class BackwardModule(ABC):
             return None
         torch.autograd.backward(tensor, grad, inputs=[tensor])
         return tensor.grad
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        """Give the rule a parameter, which the layer lists as `backward_rule.<name>`."""
-        self._own_state().register_parameter(name, param)
-
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Give the rule a buffer, which the layer lists as `backward_rule.<name>`."""
-        self._own_state().register_buffer(name, tensor, persistent)
 
     @property
     def layer(self) -> nn.Module | None:
@@ -249,7 +197,7 @@ class BackwardModule(ABC):
             if self._is_mixin:
                 function = self._plain_forward
             elif self._link is not None and not self.has_forward():
-                function = self._link._bound_beneath()
+                function = self._link._beneath(self._layer)
         return function
 
     def _stateless_backward(self) -> Callable[..., Any] | None:
@@ -268,10 +216,8 @@ class BackwardModule(ABC):
 
     def __getattr__(self, name: str) -> Any:
         if name == "_layer":  # a view makes the layer's view when it is first asked for
-            found = self.__dict__.get("_pass")
-            return (
-                None if found is None or found.call.layer is None else found.view(found.call.layer)
-            )
+            views = getattr(self.__dict__.get("_pass"), "views", None)
+            return None if views is None or views.call.layer is None else views.of(views.call.layer)
         if not name.startswith("__"):
             if BUFFERS in self.__dict__ and name in self.__dict__[BUFFERS]:
                 return self.__dict__[BUFFERS][name]  # raises: a view's stale tensor
@@ -280,7 +226,8 @@ class BackwardModule(ABC):
             layer = self._layer
             if layer is not None and hasattr(layer, name):
                 return getattr(layer, name)
-        hint = "; it has a value only inside `backward`" if name in _PER_CALL else ""
+        per_call = isinstance(vars(BackwardModule).get(name), PerCall)
+        hint = "; it has a value only inside `backward`" if per_call else ""
         raise AttributeError(
             f"neither rule `{type(self).__name__}` nor its layer has an attribute {name!r}{hint}"
         )
@@ -297,6 +244,10 @@ class BackwardModule(ABC):
 
     def _name(self) -> str:
         return type(self).__name__
+
+    def _is_attached(self) -> bool:
+        """Whether `attach` or `override` placed it, which makes true gradients the default."""
+        return self._link is not None
 
     def _has_jvp(self) -> bool:
         return type(self).jvp is not BackwardModule.jvp
@@ -315,98 +266,9 @@ class BackwardModule(ABC):
         own: BackwardModule | None = self.__dict__.get("_backward_module")
         return self if own is None else own
 
-    def _first_as_positional(
-        self, kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Treat `layer(input=x)` as `layer(x)`, or the rule would have no input to speak for."""
-        layer = self.get_layer()
-        owner = self if self.has_forward() or layer is None else layer
-        function = inspect.unwrap(type(owner).forward)
-        names = function.__code__.co_varnames[: function.__code__.co_argcount]
-        for name in names[:2]:
-            if name in kwargs:
-                return (kwargs[name],), {key: kwargs[key] for key in kwargs if key != name}
-            if name not in ("self", "cls"):
-                break
-        return (), kwargs
-
-    def _owns(self, name: str) -> bool:
-        state = self._state
-        return state is not None and (
-            name in getattr(state, PARAMETERS) or name in getattr(state, BUFFERS)
-        )
-
-    def _own_state(self) -> RuleState:
-        if self._state is None:
-            state = RuleState()
-            if self._layer is not None:
-                self._publish(self._layer, state)
-            self._state = state
-        return self._state
-
-    def _publish(self, layer: nn.Module, state: RuleState) -> None:
-        if hasattr(layer, STATE_NAME):
-            raise ValueError(
-                f"rule `{self._name()}` has state, but its `{type(layer).__name__}` already has "
-                f"a `{STATE_NAME}`; remove the earlier rule first"
-            )
-        layer.add_module(STATE_NAME, state)
-
     def _unbind(self) -> None:
         """Undo `set_layer`."""
-        if self._layer is not None and self._state is not None:
-            children = getattr(self._layer, CHILDREN)
-            if children.get(STATE_NAME) is self._state:
-                del children[STATE_NAME]
+        self._withdraw()
         self._layer = None
         self.__dict__.pop("_link", None)
         self.__dict__.pop("_memo", None)
-
-    def _bound_to(self, layer: nn.Module) -> "BackwardModule":
-        """A shallow copy that runs on `layer`, which is a view of the rule's own."""
-        bound: BackwardModule = view_of(self, {}, is_dynamo_compiling())
-        object.__setattr__(bound, "_layer", layer)
-        if self._state is not None:
-            object.__setattr__(bound, "_state", getattr(layer, STATE_NAME))
-        return bound
-
-    def _replayable(self) -> "BackwardModule":
-        """Something that can still run forward once the rule has been removed."""
-        layer = self.get_layer()
-        return self if self._is_mixin or layer is None else self._bound_to(layer)
-
-
-_MODULE_METHODS = (
-    "__call__",
-    "__getattr__",
-    "__setattr__",
-    "register_parameter",
-    "register_buffer",
-)
-_PER_CALL = ("inputs", "outputs", "kwargs", "needs_input_grad")
-
-
-def _follows_module(kind: type) -> bool:
-    """Whether `nn.Module` comes after `BackwardModule` among the bases of `kind`."""
-    return kind.__mro__.index(nn.Module) > kind.__mro__.index(BackwardModule)
-
-
-def _kept_by(kind: type) -> tuple[str, ...]:
-    """What `saves` declares; a `backward` that is newer than the declaration adds its mentions."""
-    newer: list[Any] = []
-    overridden = False
-    for base in kind.__mro__:
-        members = vars(base)
-        if members.get("saves") is not None:
-            saves = _saves.declared(members["saves"], f"rule `{kind.__name__}`")
-            if not overridden:
-                return saves
-            return tuple({"inputs", *saves, *_saves.mentioned(newer)})
-        # Not the machinery of this package, of torch or of AnalogVNN's `Layer`.
-        if not (base is BackwardModule or base is nn.Module or "set_backward_function" in members):
-            overridden |= "backward" in members or "_call_impl_backward" in members
-            newer += [member for name, member in members.items() if name not in _FORWARDS]
-    return tuple({"inputs", *_saves.mentioned(newer)})
-
-
-_FORWARDS = ("forward", "_plain_forward")

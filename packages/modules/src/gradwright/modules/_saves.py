@@ -6,7 +6,10 @@ from functools import cache, partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+from torch import nn
+
 KINDS = ("inputs", "outputs", "vjp")
+_FORWARDS = ("forward", "_plain_forward")
 
 
 def declared(saves: Any, owner: str) -> tuple[str, ...]:
@@ -15,6 +18,24 @@ def declared(saves: Any, owner: str) -> tuple[str, ...]:
     if not all(kind in KINDS for kind in kinds):
         raise ValueError(f"`saves` of {owner} must hold only names from {KINDS}, got {saves!r}")
     return kinds
+
+
+def kept_by(kind: type, root: type) -> tuple[str, ...]:
+    """What `saves` declares; a `backward` that is newer than the declaration adds its mentions."""
+    newer: list[Any] = []
+    overridden = False
+    for base in kind.__mro__:
+        members = vars(base)
+        if members.get("saves") is not None:
+            saves = declared(members["saves"], f"rule `{kind.__name__}`")
+            if not overridden:
+                return saves
+            return tuple({"inputs", *saves, *mentioned(newer)})
+        # Not the machinery of this package, of torch or of AnalogVNN's `Layer`.
+        if not (base in root.__mro__ or base is nn.Module or "set_backward_function" in members):
+            overridden |= "backward" in members or "_call_impl_backward" in members
+            newer += [member for name, member in members.items() if name not in _FORWARDS]
+    return tuple({"inputs", *mentioned(newer)})
 
 
 def mentioned(callables: Iterable[Any]) -> tuple[str, ...]:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._nests import map_tensors
 from .._rule import BackwardModule
+from .._state.nests import map_tensors
 from ._arguments import factor, positive
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _nests
 from .._rule import BackwardModule
-from .._state import differentiable
+from .._state import nests
+from .._state.owners import differentiable
 
 
 class Proxy(BackwardModule):
@@ -32,19 +32,19 @@ class Proxy(BackwardModule):
 
     def backward(self, *grad_outputs: Tensor | None) -> Any:
         tensors: list[Tensor] = []
-        args = [_nests.extract(arg, tensors) for arg in self._positional()]
+        args = [nests.extract(arg, tensors) for arg in self._positional()]
         kwargs = self.kwargs
-        varied = [slot for slot, tensor in enumerate(tensors) if differentiable(tensor)]
+        varied = [index for index, tensor in enumerate(tensors) if differentiable(tensor)]
         cotangents = [grad for grad in grad_outputs if grad is not None]
 
         def proxy(*values: Tensor) -> list[Tensor]:
             table = list(tensors)
-            for slot, value in zip(varied, values, strict=True):
-                table[slot] = value.clone()  # `fn` may work in place
-            result = self.fn(*[_nests.fill(arg, table) for arg in args], **kwargs)
-            return [leaf for leaf in _nests.leaves(result) if differentiable(leaf)]
+            for index, value in zip(varied, values, strict=True):
+                table[index] = value.clone()  # `fn` may work in place
+            result = self.fn(*[nests.fill(arg, table) for arg in args], **kwargs)
+            return [leaf for leaf in nests.leaves(result) if differentiable(leaf)]
 
-        outputs, pull_back = torch.func.vjp(proxy, *[tensors[slot] for slot in varied])[:2]
+        outputs, pull_back = torch.func.vjp(proxy, *[tensors[index] for index in varied])[:2]
         if [y.shape for y in outputs] != [grad.shape for grad in cotangents]:
             raise RuntimeError(
                 f"`fn` of rule `Proxy` returned shapes {[tuple(y.shape) for y in outputs]}, but "
@@ -53,6 +53,6 @@ class Proxy(BackwardModule):
             )
         pulled = pull_back([grad.to(y.dtype) for grad, y in zip(cotangents, outputs, strict=True)])
         table: list[Tensor | None] = [None] * len(tensors)
-        for slot, gradient in zip(varied, pulled, strict=True):
-            table[slot] = gradient
-        return tuple([_nests.fill(arg, table) if _nests.slots(arg) else None for arg in args])
+        for index, gradient in zip(varied, pulled, strict=True):
+            table[index] = gradient
+        return tuple([nests.fill(arg, table) if nests.indices(arg) else None for arg in args])

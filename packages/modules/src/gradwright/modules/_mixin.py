@@ -1,4 +1,4 @@
-"""Make a module class's `forward` run with its rule in force.
+"""Make a module class that is a rule too, or a `Layer`, run `forward` with its rule in force.
 
 The rule wraps `forward` rather than `__call__`, so that hooks stay outside it.
 """
@@ -8,6 +8,15 @@ import inspect
 from typing import Any
 
 from torch import nn
+
+
+def behave_as_module(kind: type, rule_bases: tuple[type, ...]) -> None:
+    """Prefer a module's methods to those of `rule_bases`, whatever the order of the bases."""
+    for name in ("__call__", "__getattr__", "__setattr__", "register_parameter", "register_buffer"):
+        owners = [base for base in kind.__mro__ if name in vars(base)]
+        if owners[0] in rule_bases:
+            setattr(kind, name, vars(owners[1])[name])
+    intercept_forward(kind)
 
 
 def intercept_forward(kind: Any) -> None:

@@ -1,4 +1,8 @@
-"""Take the tensors out of nested arguments and results, and put others in their place."""
+"""Take the tensors out of nested arguments and results, and put others in their place.
+
+Extracting `{"x": x, "n": 3}` appends `x` to a list, say at index 2, and leaves the *template*
+`{"x": Placeholder(2), "n": 3}`.
+"""
 
 import copy
 import dataclasses
@@ -8,32 +12,29 @@ from typing import Any
 from torch import Tensor
 
 
-class Slot:
+class Placeholder:
     """Stands for a tensor in a template, by its index in a flat list."""
 
     def __init__(self, index: int) -> None:
         self.index = index
 
 
-def _is_record(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__")
-
-
-def _items(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, (Tensor, Slot)):
+def members(value: Any) -> list[tuple[Any, Any]] | None:
+    """The keys and entries of a container, or None for anything else."""
+    if isinstance(value, (Tensor, Placeholder)):
         return None
     if isinstance(value, (tuple, list)):
         return list(enumerate(value))
     if isinstance(value, dict):
         return list(value.items())
-    if _is_record(value):
+    if hasattr(type(value), "__dataclass_fields__"):
         return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
     return None
 
 
 def leaves(value: Any) -> list[Any]:
     """Everything in `value` that is not a tuple, list, dict or dataclass, in order."""
-    items = _items(value)
+    items = members(value)
     if items is None:
         return [value]
     return [leaf for _, item in items for leaf in leaves(item)]
@@ -43,13 +44,14 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
     """Replace the leaves of type `kind`. A container that holds none is returned itself."""
     if isinstance(value, kind):
         return replacement(value)
-    items = _items(value)
+    items = members(value)
     if items is None or not any(isinstance(leaf, kind) for leaf in leaves(value)):
         return value
     items = [(key, _replace(item, kind, replacement)) for key, item in items]
     if isinstance(value, (tuple, list)):
-        members = [item for _, item in items]
-        return _sequence_like(value, members)
+        # `_make` skips a named tuple's own checks, such as PackedSequence's.
+        make = type(value)._make if hasattr(value, "_make") else type(value)
+        return make([item for _, item in items])
     if type(value) is dict:
         return dict(items)
     rebuilt = copy.copy(value)
@@ -61,26 +63,21 @@ def _replace(value: Any, kind: type, replacement: Callable[[Any], Any]) -> Any:
     return rebuilt
 
 
-def _sequence_like(value: Any, members: list[Any]) -> Any:
-    # `_make` skips a named tuple's own checks, such as PackedSequence's, which slots would fail.
-    return type(value)._make(members) if hasattr(value, "_make") else type(value)(members)
-
-
 def extract(value: Any, tensors: list[Tensor]) -> Any:
-    """Append the tensors of `value` to `tensors`; return a template with slots in their place."""
+    """Append the tensors of `value` to `tensors`; return a template with placeholders for them."""
 
-    def take(tensor: Tensor) -> Slot:
+    def take(tensor: Tensor) -> Placeholder:
         tensors.append(tensor)
-        return Slot(len(tensors) - 1)
+        return Placeholder(len(tensors) - 1)
 
     return _replace(value, Tensor, take)
 
 
 def fill(template: Any, tensors: Sequence[Any] | dict[int, Any]) -> Any:
     """Undo `extract`, with the entries of `tensors`."""
-    if type(template) is Slot:
+    if type(template) is Placeholder:
         return tensors[template.index]
-    return _replace(template, Slot, lambda slot: tensors[slot.index])
+    return _replace(template, Placeholder, lambda found: tensors[found.index])
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -88,6 +85,6 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return _replace(value, Tensor, function)
 
 
-def slots(template: Any) -> list[int]:
+def indices(template: Any) -> list[int]:
     """The indices that `template` refers to."""
-    return [leaf.index for leaf in leaves(template) if isinstance(leaf, Slot)]
+    return [leaf.index for leaf in leaves(template) if isinstance(leaf, Placeholder)]

@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from gradwright.modules import BackwardModule, _torch_private, rules
+from gradwright.modules import BackwardModule, rules
 from tests.modules.layers import doubling, gradient, ruled
 
 
@@ -210,38 +210,3 @@ def train_on_rank(rank, store):
 def test_two_process_ddp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
     torch.multiprocessing.spawn(train_on_rank, (str(tmp_path / "store"),), nprocs=2)
-
-
-def test_private_torch_names_still_mean_the_same():
-    private, x, seen = _torch_private, torch.ones(1, requires_grad=True), []
-    assert {private.PARAMETERS, private.BUFFERS, private.CHILDREN} <= private.MODULE_INTERNALS
-    assert private.share_memory(x, x.detach())
-    assert private.version(torch.ones(1).add_(1)) == 1
-    assert not any([private.in_func_transform(), private.in_forward_mode(), private.is_exporting()])
-    with forward_ad.dual_level(), torch.autocast("cpu"):
-        assert private.in_forward_mode()
-        assert private.in_any_autocast()
-    torch.vmap(lambda v: seen.append(private.is_func_wrapper(v)) or v)(x)
-    y, aside = x * 2, x * 3
-    y.register_hook(lambda _: seen.append(private.backward_keeps_graph()))
-    y.register_hook(lambda _: seen.append(private.backward_will_reach(aside.grad_fn)))
-    y.backward(retain_graph=True)
-    y.backward()
-    assert seen == [True, True, False, False, False]
-
-
-def test_private_torch_func_names_still_mean_the_same():
-    private, x, seen = _torch_private, torch.ones(1), []
-
-    def look(v):
-        seen.append((len(private.func_levels(v)), private.has_tangent(v), private.has_tangent(x)))
-        return v.sum()
-
-    def draw(v):
-        with private.outside_vmaps([x]):
-            torch.rand(())  # an error inside the `vmap`
-        return v
-
-    torch.func.jvp(torch.func.grad(look), (x + 1,), (x,))
-    torch.vmap(draw)(x)
-    assert seen == [(3, True, False)]

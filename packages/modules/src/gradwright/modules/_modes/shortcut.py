@@ -1,11 +1,11 @@
 """A quick path for the commonest call: one tensor in, one out, and a layer that holds none.
 
-The general path vets such a call and leaves a `Shortcut`. That stays valid for as long as every
-attribute of the layer and of the rule is unchanged.
+It is only an optimisation. Once the eager path has made such a call, later ones reuse its record,
+for as long as every attribute of the rule, the layer and its descendants is unchanged.
 """
 
-import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import getitem, is_
 from typing import Any
 
@@ -14,20 +14,15 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.autograd.graph import get_gradient_edge
 
-from . import _nodes
-from ._backward import BackwardPass, running
-from ._call import Call, freed
-from ._reach import only_from
-from ._state import memo_of
-from ._torch_private import (
-    BUFFERS,
-    CHILDREN,
-    PARAMETERS,
-    backward_keeps_graph,
-    direct_apply,
-    inline_or_eager,
-)
-from ._true_vjp import KeptGraph
+from .. import _torch_private as private
+from .._runtime.backward import BackwardPass, running
+from .._runtime.call import BoundRule, Call, freed
+from .._runtime.reach import only_from, stray_among
+from .._runtime.true_vjp import KeptGraph, stand_in
+from .._state.nests import Placeholder
+from .._state.owners import memo_of
+from .eager import EagerForward, late_mutation
+from .forward import named, refuse_stray
 
 Pullback = Callable[[Tensor], Tensor | None]
 
@@ -41,18 +36,45 @@ _ELEMENTARY = frozenset(
 )
 
 
+def shortcut_of(rule: BoundRule) -> "Shortcut | None":
+    """The rule's shortcut, if it has one that is still valid."""
+    found: Shortcut | None = getattr(rule.__dict__.get("_memo"), "shortcut", None)
+    # A shallow copy of a rule shares its memo, but not its shortcut.
+    return found if found is not None and found.call.rule is rule and found.holds() else None
+
+
+def leave_shortcut(done: EagerForward) -> None:
+    """Let later calls imitate the one that the eager path has just made, if it is simple enough."""
+    call = done.call
+    if call is None or call.size != 2 or len(call.args) != 1 or call.layer is None:
+        return
+    if (
+        type(call.args[0]) is type(call.result) is Placeholder
+        and not (call.kwargs or call.values or call.containers or call.autocast)
+        and not (done.memo.mutates or done.inplace)
+        and call.rule._state is None
+        and "_inputs" not in vars(call.layer)  # AnalogVNN's `Layer` needs a view
+    ):
+        done.memo.shortcut = Shortcut(call, done.owners)
+
+
 class Shortcut:
     """A call to imitate, and the attributes that its owners had."""
 
     def __init__(self, call: Call, owners: list[Any]) -> None:
-        self.call = copy.copy(call)
-        self.call.true_vjp = None
+        self.call = replace(call, true_vjp=None)
+        self.attached = call.rule._is_attached()
         self.attributes = [(owner, vars(owner), vars(owner).copy()) for owner in owners]
-        self.apply = direct_apply(_nodes.named(_Direct, type(call.layer).__name__))
+        self.apply = private.direct_apply(named(_Node, type(call.layer).__name__))
         self.keeps_input, self.keeps_output = "inputs" in call.saves, "outputs" in call.saves
-        stores = [vars(call.layer)[store] for store in (PARAMETERS, BUFFERS, CHILDREN)]
-        self.now = [*stores, *map(vars, owners)]
-        self.then: list[dict[str, Any]] = [{}, {}, {}, *(then for _, _, then in self.attributes)]
+        modules = [owner for owner in owners if isinstance(owner, nn.Module)]
+        self.now = [
+            vars(m)[store]
+            for m in modules
+            for store in (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+        ]
+        self.now += map(vars, [*owners, call.rule._link] if self.attached else owners)
+        self.then = [dict.copy(entries) for entries in self.now]
         numbers = [
             (now, name, value)
             for _, now, then in self.attributes
@@ -63,8 +85,43 @@ class Shortcut:
         self.forward = call.rule._bare_forward()
         self.stateless_backward = call.rule._stateless_backward()
         self.keeps_vjp = "vjp" in call.saves
-        self.elementary = getattr(self.forward, "__func__", None) in _ELEMENTARY
+        self.elementary = getattr(self.forward, "func", None) in _ELEMENTARY
         self.needs_alias = self.keeps_vjp and not self.elementary
+
+    def run(self, x: Any) -> Any:
+        if (
+            type(x) is not Tensor
+            or not x.requires_grad
+            or private.is_func_wrapper(x)
+            or private.in_any_autocast()
+        ):
+            return EagerForward(self.call.rule, self.call.layer, (x,), {}).run()
+        pure = self.elementary  # it changes neither its input nor its layer
+        was = pure or private.version(x)
+        source = stand_in(x) if self.needs_alias else x
+        y = self.forward(source)
+        call = self.call
+        if call.shapes[0] != x.shape:
+            call = self.call = replace(call, shapes=[x.shape])
+        unchanged = pure or (private.version(x) == was and self.holds())
+        if unchanged and type(y) is Tensor and y.is_floating_point():
+            if self.attached and y is not source and not only_from(y, source):
+                refuse_stray(call.rule, call.layer, stray_among([y], [source]))
+            true_vjp = self.true_vjp(y, source) if self.keeps_vjp else None
+            y = y.detach().clone() if y is x or private.share_memory(y, x) else y.detach()
+            return self.apply((self, call, y, true_vjp), x)
+        # Forward did something new: finish as the eager path would have.
+        memo_of(call.rule).shortcut = None
+        if not pure and private.version(x) != was:
+            raise late_mutation(call.rule, call.layer)
+        before = [
+            ((owner, "attribute", name), value)
+            for owner, _, then in self.attributes
+            for name, value in then.items()
+        ]
+        general = EagerForward(call.rule, call.layer, (x,), {}, before)
+        general.prepare(used=source)
+        return general.finish(y)
 
     def true_vjp(self, y: Tensor, source: Tensor) -> Pullback:
         """The derivative of `y` by what forward got, without a nested pass where none is needed."""
@@ -84,20 +141,12 @@ class Shortcut:
         # A tensor that has replaced a number may compare equal to it.
         return not self.numbers or all(map(is_, map(getitem, self.homes, self.names), self.numbers))
 
-    def call_for(self, x: Tensor) -> Call:
-        call = self.call
-        if call.shapes[0] != x.shape:
-            call = copy.copy(call)
-            call.shapes = [x.shape]
-            self.call = call
-        return call
-
 
 def _unchanged(cotangent: Tensor) -> Tensor:
     return cotangent
 
 
-class _DirectPass(BackwardPass):
+class _ShortPass(BackwardPass):
     pullback: Pullback | None = None
     output: tuple[torch.Size, torch.dtype]
 
@@ -107,14 +156,14 @@ class _DirectPass(BackwardPass):
         cotangent, (shape, dtype) = given[0], self.output
         if cotangent.shape != shape:
             raise RuntimeError(
-                f"{self.culprit()} gave `vjp` a cotangent of shape {tuple(cotangent.shape)} for "
-                f"an output of shape {tuple(shape)}"
+                f"{self.call.culprit()} gave `vjp` a cotangent of shape {tuple(cotangent.shape)} "
+                f"for an output of shape {tuple(shape)}"
             )
         gradient = self.pullback(cotangent if cotangent.dtype is dtype else cotangent.to(dtype))
         return cotangent.new_zeros(self.call.shapes[0]) if gradient is None else gradient
 
 
-class _Direct(Function):
+class _Node(Function):
     @staticmethod
     def forward(ctx: Any, record: tuple[Shortcut, Call, Tensor, Any], x: Tensor) -> Tensor:
         shortcut, ctx.call, y, ctx.pullback = record
@@ -127,17 +176,17 @@ class _Direct(Function):
         return y
 
     @staticmethod
-    @inline_or_eager
+    @private.inline_or_eager
     def backward(ctx: Any, cotangent: Tensor | None) -> Any:
         if cotangent is None:
             return None, None
         call, shortcut = ctx.call, ctx.shortcut
-        run = _DirectPass(call, ctx.saved_tensors or [None, None], (True,))
+        run = _ShortPass(call, ctx.saved_tensors or [None, None], (True,))
         if shortcut.keeps_vjp:
             run.pullback, run.output = ctx.pullback, (cotangent.shape, cotangent.dtype)
             if run.pullback is None:
-                raise freed(call)
-            if run.pullback is not _unchanged and not backward_keeps_graph():
+                raise freed(call.culprit())
+            if run.pullback is not _unchanged and not private.backward_keeps_graph():
                 ctx.pullback = None
         stateless = shortcut.stateless_backward
         if stateless is None and (torch.is_grad_enabled() or not shortcut.holds()):

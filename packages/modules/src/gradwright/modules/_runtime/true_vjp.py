@@ -8,17 +8,18 @@ Under `torch.func` there may be no graph to keep, so forward runs again.
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from . import _nests
-from ._call import Gradients
-from ._state import Place, survey
-from ._substitution import Substitution
-from ._torch_private import BUFFERS, func_levels, outside_vmaps, traceable_grad
+from .._state import nests
+from .._state.owners import Place, holdings
+from .._state.substitution import Substitution
+from .._torch_private import BUFFERS, func_levels, outside_vmaps, traceable_grad
+from .call import Gradients
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -31,11 +32,15 @@ def alias(tensor: Tensor) -> Tensor:
 
 def stand_in(tensor: Tensor) -> Tensor:
     """An alias that also shares the tensor's Python attributes."""
-    aliased = (
-        tensor[...] if type(tensor) is Tensor and tensor.layout is torch.strided else alias(tensor)
-    )
+    plain = type(tensor) is Tensor and tensor.layout is torch.strided
+    aliased = tensor[...] if plain else alias(tensor)
     aliased.__dict__ = tensor.__dict__
     return aliased
+
+
+def _paired(roots: Sequence[Any], cotangents: Gradients) -> tuple[list[Any], list[Any]]:
+    both = [at for at, root in enumerate(roots) if root is not None and cotangents[at] is not None]
+    return [roots[at] for at in both], [cotangents[at] for at in both]
 
 
 class KeptGraph:
@@ -46,20 +51,15 @@ class KeptGraph:
         self.sources = sources
         self.device = device
 
-    def __call__(self, tensors: Gradients, slots: list[int], cotangents: Gradients) -> Gradients:
-        pairs = [
-            (root, cotangent)
-            for root, cotangent in zip(self.roots, cotangents, strict=True)
-            if root is not None and cotangent is not None
-        ]
-        if not pairs:
-            return [None] * len(slots)
-        roots, given = zip(*pairs, strict=True)
+    def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
+        roots, given = _paired(self.roots, cotangents)
+        if not roots:
+            return [None] * len(indices)
         has_autocast = torch.amp.is_autocast_available(self.device)
         with torch.autocast(self.device, enabled=False) if has_autocast else nullcontext():
             return torch.autograd.grad(
                 roots,
-                [self.sources[slot] for slot in slots],
+                [self.sources[index] for index in indices],
                 given,
                 retain_graph=True,
                 create_graph=torch.is_grad_enabled(),
@@ -67,63 +67,81 @@ class KeptGraph:
             )
 
 
+@dataclass
 class TracedGraph:
     """Differentiates the graph that forward built, while Dynamo traces backward."""
 
-    def __init__(self, outputs: Sequence[Tensor], sources: dict[int, Tensor]) -> None:
-        self.outputs = outputs
-        self.sources = sources
+    outputs: Sequence[Tensor]
+    sources: dict[int, Tensor]
 
-    def __call__(self, tensors: Gradients, slots: list[int], cotangents: Gradients) -> Gradients:
-        roots, given = [], []
-        for output, cotangent in zip(self.outputs, cotangents, strict=True):
-            if output.requires_grad and cotangent is not None:
-                roots.append(output)
-                given.append(cotangent)
+    def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
+        roots, given = _paired([y if y.requires_grad else None for y in self.outputs], cotangents)
         if not roots:
-            return [None] * len(slots)
-        return traceable_grad(roots, [self.sources[slot] for slot in slots], given)
+            return [None] * len(indices)
+        return traceable_grad(roots, [self.sources[index] for index in indices], given)
 
 
+@dataclass
 class Replay:
     """Runs forward again from the state and the random numbers that it started with."""
 
-    def __init__(
-        self,
-        forward: Callable[..., Any],
-        arguments: Any,
-        owners: list[Any],
-        places: list[tuple[Place, int]],
-        device: torch.device,
-    ) -> None:
-        self.forward = forward
-        self.arguments = arguments
-        self.owners = owners
-        self.places = places
-        self.device = device
-        self.random_state = _random_state(device)
-        self.settings: list[tuple[Place, Any]] = []
-        self.culprit = ""
-        self.first = 0  # the first slot of the result
-        self.outputs: list[int] = []  # which of the result's tensors are differentiable
+    forward: Callable[..., Any]
+    arguments: Any  # templates of the positional arguments and the keywords
+    owners: list[Any]
+    places: list[tuple[Place, int]]
+    settings: list[tuple[Place, Any]]
+    device: torch.device
+    random_state: list[Tensor]
 
-    def __call__(self, tensors: Gradients, slots: list[int], cotangents: Gradients) -> Gradients:
+    def run(self, table: list[Any]) -> Any:
+        """What forward returns for the tensors of `table`."""
+        # Forward may change its arguments and buffers in place.
+        for index in nests.indices(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
+            table[index] = table[index].clone()
+        args, kwargs = nests.fill(self.arguments, table)
+        now = holdings(self.owners, traced=False)
+        random_now = random_state(self.device)
+        substitution = Substitution()
+        try:
+            for place, index in self.places:
+                substitution.put(place, table[index])
+            _assign(self.settings)
+            _set_random_state(self.device, self.random_state)
+            return self.forward(*args, **kwargs)
+        finally:
+            _set_random_state(self.device, random_now)
+            substitution.undo(keep_writes=False)
+            _assign(now)
+
+
+@dataclass
+class ReplayedGraph:
+    """Differentiates a second run of forward, having checked that it repeats the first."""
+
+    replay: Replay
+    culprit: str
+    first: int  # the index of the result's first tensor
+    outputs: list[int]  # the positions, among the result's tensors, of the differentiable ones
+
+    def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
         given = {self.outputs[i]: g for i, g in enumerate(cotangents) if g is not None}
         if not given:
-            return [None] * len(slots)
+            return [None] * len(indices)
 
         def run(*varied: Tensor) -> list[Tensor]:
             table = list(tensors)
-            for slot, tensor in zip(slots, varied, strict=True):
-                table[slot] = tensor
+            for index, tensor in zip(indices, varied, strict=True):
+                table[index] = tensor
             outputs: list[Tensor] = []
-            _nests.extract(self.run(table), outputs)
-            return [outputs[index].clone() for index in given]  # one may be a saved tensor itself
+            nests.extract(self.replay.run(table), outputs)
+            return [
+                outputs[position].clone() for position in given
+            ]  # one may be a saved tensor itself
 
         with outside_vmaps(tensors):  # that of `jacrev` would refuse a dropout
-            again, pull_back = torch.func.vjp(run, *(tensors[slot] for slot in slots))[:2]
-        for index, output in zip(given, again, strict=True):
-            if _differs(output, tensors[self.first + index]):
+            again, pull_back = torch.func.vjp(run, *(tensors[index] for index in indices))[:2]
+        for position, output in zip(given, again, strict=True):
+            if _differs(output, tensors[self.first + position]):
                 raise RuntimeError(
                     f"under torch.func, {self.culprit} runs forward again for its true gradient, "
                     "and got another result; keep what forward reads in arguments, buffers or "
@@ -131,26 +149,6 @@ class Replay:
                 )
         gradients: Gradients = pull_back(list(given.values()))
         return gradients
-
-    def run(self, table: list[Any]) -> Any:
-        """What forward returns for the tensors of `table`."""
-        # Forward may change its arguments and buffers in place.
-        for slot in _nests.slots(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
-            table[slot] = table[slot].clone()
-        args, kwargs = _nests.fill(self.arguments, table)
-        now = survey(self.owners, traced=False)
-        random_state = _random_state(self.device)
-        substitution = Substitution()
-        try:
-            for place, slot in self.places:
-                substitution.put(place, table[slot])
-            _assign(self.settings)
-            _set_random_state(self.device, self.random_state)
-            return self.forward(*args, **kwargs)
-        finally:
-            _set_random_state(self.device, random_state)
-            substitution.undo(keep_writes=False)
-            _assign(now)
 
 
 def _differs(output: Tensor, earlier: Any) -> bool:
@@ -170,7 +168,7 @@ def _assign(values: list[tuple[Place, Any]]) -> None:
             owner.__dict__[name] = value
 
 
-def _random_state(device: torch.device) -> list[Tensor]:
+def random_state(device: torch.device) -> list[Tensor]:
     states = [torch.get_rng_state()]
     if device.type not in ("cpu", "meta"):
         states.append(torch.get_device_module(device).get_rng_state(device))

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ._torch_private import func_levels
+from .._torch_private import func_levels
 
-# Where tensors stand in the graph, and the slots that they fill.
+# From a leaf, or a node and its output number, to the indices of the tensors that stand there.
 Stops = dict[Any, list[int]]
 
 UNHELD = (
@@ -17,18 +17,18 @@ UNHELD = (
 
 
 def stops_at(sources: dict[int, Tensor]) -> Stops:
-    """Note where `sources`, keyed by slot, stand now: a change in place would move them."""
+    """Note where `sources`, keyed by index, stand now: a change in place would move them."""
     stops: Stops = {}
-    for slot, tensor in sources.items():
+    for index, tensor in sources.items():
         for level in func_levels(tensor):
-            stops.setdefault(_key(level), []).append(slot)
+            stops.setdefault(_key(level), []).append(index)
     return stops
 
 
 def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | None]:
     """Walk back from `outputs` as far as `stops`, in the graph of each `torch.func` level.
 
-    Returns the slots that were met, and a description of anything else that was.
+    Returns the indices that were met, and a description of anything else that was.
     """
     found: set[int] = set()
     stray = None

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._state import Place
-from ._torch_private import CHILDREN, parametrization_cache
+from .._torch_private import CHILDREN, parametrization_cache
+from .owners import Place
 
 _lock = threading.Lock()
 

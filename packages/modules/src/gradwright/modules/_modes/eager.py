@@ -1,0 +1,147 @@
+"""A ruled forward pass under plain autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import Function
+from torch.autograd.graph import get_gradient_edge
+
+from .. import _torch_private as private
+from .._runtime.backward import BackwardPass
+from .._runtime.call import BoundRule, Call, describe, freed
+from .._runtime.reach import reached, stops_at
+from .._runtime.true_vjp import KeptGraph, stand_in
+from .._state import nests
+from .._state.owners import differentiable, memo_of
+from .forward import Forward, named, refuse_stray
+
+
+class EagerForward(Forward):
+    call: Call | None = None  # the record, once there is a node
+
+    def prepare(self, used: Tensor | None = None) -> None:
+        """`used` is what forward got for its one argument, if it has run already."""
+        # The first call in training, and in evaluation, gets copies, to see if it changes them.
+        memo = self.memo = memo_of(self.rule)
+        self.training = getattr(self.layer, "training", True)
+        may_mutate = memo.mutates or self.training not in memo.modes_seen
+        if used is None and (may_mutate or self.inplace):
+            self.copy_arguments()
+        self.versions = [private.version(tensor) for tensor in self.tensors]
+        self.entries: dict[int, Any] = {}  # the edge at which each true gradient is taken
+        for index in self.sources:
+            tensor = self.tensors[index]
+            if index in self.copies:
+                if any(self.used[other] is self.used[index] for other in self.entries):
+                    self.used[index] = tensor.clone()
+                self.entries[index] = get_gradient_edge(self.used[index])
+            else:
+                self.used[index] = stand_in(tensor) if used is None else used
+                self.entries[index] = None
+        # A true gradient stops at forward's own alias or copy, so nothing may go around that.
+        ends = [self.used[i] if i in self.entries else t for i, t in enumerate(self.tensors)]
+        self.stops = stops_at({index: end for index, end in enumerate(ends) if end.requires_grad})
+
+    def kept_index(self, tensor: Tensor) -> int:
+        index = self.indices[tensor]
+        if private.version(tensor) != self.versions[index] and not tensor.requires_grad:
+            return self.add(tensor.clone())  # the next call will change it again
+        return index
+
+    def mutated(self) -> list[int]:
+        mutated = super().mutated()
+        self.memo.modes_seen.add(self.training)
+        self.memo.mutates |= bool(mutated)
+        for index in range(self.arguments):
+            tensor = self.tensors[index]
+            if differentiable(tensor) and private.version(tensor) != self.versions[index]:
+                raise late_mutation(self.rule, self.layer)
+        return mutated
+
+    def edges(self, outputs: list[Tensor]) -> list[int]:
+        tensors = self.tensors
+        candidates = [index for index in range(len(self.used)) if self.varies(index)]
+        # A tensor with a history may be left over from an earlier step whose graph is gone.
+        doubtful = {s for p, s in self.places if p[1] != "parametrized" and not tensors[s].is_leaf}
+        doubtful -= {index for place, index in self.places if place[1] == private.PARAMETERS}
+        found: set[int] = set()
+        if self.attached or doubtful or self.sources:
+            found, stray = reached(outputs, self.stops)
+            refuse_stray(self.rule, self.layer, stray)
+        unused = doubtful - found
+        self.defaults = [
+            index for index in self.defaults if index in found or index < self.arguments
+        ]
+        self.values = [v for v in self.values if not (unused and unused & {*nests.indices(v[1])})]
+        return [index for index in candidates if index not in unused]
+
+    def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
+        tensors = self.tensors
+        for index, entry in self.entries.items():
+            if entry is None:
+                used = self.used[index]
+                if index >= self.arguments and not private.share_memory(used, tensors[index]):
+                    tensors[index].data = used.data  # forward assigned to `.data`
+                self.entries[index] = get_gradient_edge(used)
+        true_vjp = None
+        if self.defaults or "vjp" in self.saves:
+            true_vjp = KeptGraph(outputs, self.entries, outputs[0].device.type)
+        state = {index for _, template in self.values for index in nests.indices(template)}
+        held = [(index, tensors[index], private.version(tensors[index])) for index in state]
+        saved = [
+            *(range(self.arguments) if "inputs" in self.saves else ()),
+            *(range(self.first, len(tensors)) if "outputs" in self.saves else ()),
+        ]
+        self.call = self.record(edges, true_vjp, saved, held)
+        table = list(tensors)
+        taken = self.originals + tensors[self.arguments : len(self.used)]
+        for index, output in zip(self.outputs, outputs, strict=True):
+            table[index] = unshared(output, taken)
+            taken.append(output)
+        node = named(_Node, type(self.layer).__name__)
+        ruled: Sequence[Tensor] = node.apply((self.call, table), *[taken[i] for i in edges])
+        return ruled
+
+
+class _Node(Function):
+    """Takes the call and its table, then the tensors of `call.edges`. Forward has already run."""
+
+    @staticmethod
+    def forward(ctx: Any, record: tuple[Call, list[Tensor]], *inputs: Tensor) -> Any:
+        call, tensors = record
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        if call.saved:
+            ctx.save_for_backward(*[tensors[index] for index in call.saved])
+        return tuple([tensors[index] for index in call.outputs])
+
+    @staticmethod
+    @private.inline_or_eager
+    def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
+        if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        call = ctx.call
+        if call is None:
+            raise freed(ctx.culprit)
+        run = BackwardPass(call, call.table(ctx.saved_tensors), ctx.needs_input_grad[1:], ctx)
+        gradients = run.run(cotangents)
+        if (call.held or call.true_vjp or call.containers) and not private.backward_keeps_graph():
+            ctx.call, ctx.culprit = None, call.culprit()  # autograd frees only what it saved
+        return None, *gradients
+
+
+def unshared(output: Tensor, taken: Sequence[Tensor]) -> Tensor:
+    """`output` without its history, and in memory of its own if it is a view of one of `taken`."""
+    output = output.detach()
+    return (
+        output.clone() if any(private.share_memory(output, tensor) for tensor in taken) else output
+    )
+
+
+def late_mutation(rule: BoundRule, layer: object) -> RuntimeError:
+    memo_of(rule).mutates = True
+    return RuntimeError(
+        f"the forward pass under {describe(rule, layer)} changed an input in place, which it did "
+        "not do on its first call; set `inplace = True` on the layer"
+    )

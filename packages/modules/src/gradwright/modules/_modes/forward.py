@@ -1,0 +1,245 @@
+"""The steps of a ruled forward pass that are the same however torch is running."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import Function
+
+from .._runtime.call import BoundRule, Call, TrueVjp, describe
+from .._state import nests
+from .._state.containers import Container
+from .._state.nests import Placeholder
+from .._state.owners import SETTINGS, Place, differentiable, holdings, owners_of, parametrized
+from .._state.substitution import Substitution
+from .._torch_private import func_levels, in_any_autocast, version
+
+
+class Forward:
+    """Runs forward on stand-ins for its tensors, and then puts one node behind the result.
+
+    The steps are `prepare`, `forward` and `finish`; a subclass fills in what depends on the mode.
+    `before` is what the owners held before forward, if that has run already.
+    """
+
+    traced = False
+
+    def __init__(
+        self,
+        rule: BoundRule,
+        layer: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        before: list[tuple[Place, Any]] | None = None,
+    ) -> None:
+        self.rule, self.layer, self.given = rule, layer, (args, kwargs)
+        self.attached, self.saves = rule._is_attached(), rule._kept
+        self.tensors: list[Tensor] = []  # the call's table
+        self.args = [nests.extract(arg, self.tensors) for arg in args]
+        positional = len(self.tensors)
+        self.kwargs = nests.extract(kwargs, self.tensors)
+        self.arguments = len(self.tensors)
+        self.originals = list(self.tensors)
+
+        self.owners = owners_of(rule, layer)
+        self.inplace = any(owner.__dict__.get("inplace") is True for owner in self.owners)
+        self.evaluated = parametrized(self.owners)
+        self.before = holdings(self.owners, self.traced) if before is None else before
+        self.indices: dict[Tensor, int] = {}  # of the owners' tensors; tied ones share an index
+        self.places = [
+            (place, self.index_of(value))
+            for place, value in self.evaluated + self.before
+            if isinstance(value, Tensor)
+        ]
+        self.values: list[Any] = [(p, Placeholder(self.indices[v])) for p, v in self.evaluated]
+        self.settings: dict[Any, dict[str, Any]] = {}
+        self.containers: list[Container] = []
+        self.used = list(self.tensors)  # by index, what forward gets
+        self.copies: dict[int, int] = {}  # the version of each argument that forward gets a copy of
+
+        # Unless the rule sets it, a keyword gets its true gradient, and so does attached state.
+        end = len(self.tensors) if self.attached else self.arguments
+        self.defaults = [index for index in range(positional, end) if self.varies(index)]
+        self.sources = list(self.defaults)  # the tensors of which a true gradient may be asked
+        if "vjp" in self.saves:
+            self.sources += [index for index in range(positional) if self.varies(index)]
+
+    def index_of(self, tensor: Tensor) -> int:
+        if tensor not in self.indices:
+            self.indices[tensor] = self.add(tensor)
+        return self.indices[tensor]
+
+    def varies(self, index: int) -> bool:
+        return self.tensors[index].requires_grad
+
+    def copy_arguments(self) -> None:
+        """Give forward copies, so that a change in place spares the value and the history."""
+        copies: dict[Tensor, Tensor] = {}  # attention tests `query is key`
+        for index, tensor in enumerate(self.originals):
+            if differentiable(tensor):
+                copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
+                self.used[index], self.copies[index] = copies[tensor], _changes(copies[tensor])
+
+    def run(self) -> Any:
+        self.prepare()
+        return self.finish(self.forward())
+
+    def finish(self, result: Any) -> Any:
+        if not self.traced:  # Dynamo traces backward at once, so the owners still hold it all
+            self.note_state()
+        first = self.first = len(self.tensors)
+        self.result = nests.extract(result, self.tensors)
+        results = self.tensors[first:]
+        self.outputs = [first + at for at, y in enumerate(results) if differentiable(y)]
+        outputs = [self.tensors[index] for index in self.outputs]
+        mutated = self.mutated()
+        edges = self.edges(outputs) if outputs else []
+        if edges:
+            if "inputs" in self.saves:
+                for index in mutated:
+                    self.tensors[index] = self.tensors[index].clone()
+            ruled = self.connect(edges, outputs)
+        else:
+            self.check_transparent(result)
+            ruled = outputs
+        table = list(self.tensors)
+        for index, tensor in zip(self.outputs, ruled, strict=True):
+            table[index] = tensor
+        for index in mutated:
+            self.write_back(index, results, table)
+        return nests.fill(self.result, table) if edges or mutated else result
+
+    def record(
+        self,
+        edges: list[int],
+        true_vjp: TrueVjp | None,
+        saved: Sequence[int] = (),
+        held: Sequence[tuple[int, Tensor, int]] = (),
+    ) -> Call:
+        outputs = [self.tensors[index] for index in self.outputs]
+        device = outputs[0].device.type
+        casts = in_any_autocast() and device != "meta" and torch.is_autocast_enabled(device)
+        return Call(
+            rule=self.rule,
+            layer=self.layer,
+            saves=self.saves,
+            traced=self.traced,
+            autocast=(device, torch.get_autocast_dtype(device)) if casts else None,
+            size=len(self.tensors),
+            shapes=[tensor.shape for tensor in self.tensors[: self.first]],
+            args=self.args,
+            kwargs=self.kwargs,
+            result=self.result,
+            edges=edges,
+            outputs=self.outputs,
+            output_specs=[(y.shape, y.dtype, y.device) for y in outputs] if outputs[1:] else (),
+            defaults=self.defaults,
+            true_vjp=true_vjp,
+            saved=saved,
+            held=held,
+            values=self.values,
+            settings=self.settings,
+            containers=self.containers,
+        )
+
+    def forward(self) -> Any:
+        args, kwargs = self.given
+        if any(self.used[index] is not self.tensors[index] for index in range(self.arguments)):
+            args = tuple(nests.fill(arg, self.used) for arg in self.args)
+            kwargs = nests.fill(self.kwargs, self.used)
+        substitution = Substitution(self.traced)
+        try:
+            for place, index in self.places:
+                if place[1] == "parametrized" or self.used[index] is not self.tensors[index]:
+                    substitution.put(place, self.used[index])
+            return self.rule._call_impl_forward(*args, **kwargs)
+        finally:
+            substitution.undo()
+
+    def write_back(self, index: int, results: list[Tensor], table: list[Tensor]) -> None:
+        """Repeat on the caller's tensor what forward did to its copy."""
+        original = self.originals[index]
+        if original.is_leaf and original.requires_grad:
+            return
+        for position, tensor in enumerate(results):
+            if tensor is self.used[index]:
+                table[self.first + position] = original.copy_(table[self.first + position])
+                return
+        original.copy_(self.used[index])
+
+    def check_transparent(self, result: Any) -> None:
+        """A result that hides its tensors would go back by their true gradient, unnoticed."""
+        if self.outputs:
+            return
+        for leaf in nests.leaves(result):
+            if isinstance(leaf, torch.fx.Proxy):
+                raise RuntimeError(
+                    f"torch.fx would drop {describe(self.rule, self.layer)}; trace the layer as "
+                    "a leaf module, or under torch.no_grad() to get a graph for inference"
+                )
+            if any(isinstance(v, Tensor) and v.requires_grad for v in _fields(leaf)):
+                raise TypeError(
+                    f"{describe(self.rule, self.layer)} needs a result made of tensors, tuples, "
+                    f"lists, dicts and dataclasses, got a {type(leaf).__name__}"
+                )
+
+    def note_state(self) -> None:
+        """Note what backward is to find on `self`: this call's tensors, writes and settings."""
+        before = {(id(owner), store, name): value for (owner, store, name), value in self.before}
+        for place, value in holdings(self.owners, traced=False):
+            owner, store, name = place
+            if before.get((id(owner), store, name), before) is not value:
+                self.values.append((place, nests.extract(value, self.tensors)))
+            elif isinstance(value, Tensor):
+                self.values.append((place, Placeholder(self.kept_index(value))))
+            elif type(value) in SETTINGS:
+                self.settings.setdefault(owner, {})[name] = value
+            elif type(value) in (list, dict) and self.rule._stateless_backward() is None:
+                self.containers.append(Container(owner, name, value))
+
+    def kept_index(self, tensor: Tensor) -> int:
+        """The index from which backward reads a tensor that forward left on its owner."""
+        return self.indices[tensor]
+
+    def add(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def prepare(self) -> None:
+        """Choose the tensors that forward gets."""
+        raise NotImplementedError
+
+    def mutated(self) -> list[int]:
+        """The indices of the arguments whose copies forward changed in place."""
+        return [index for index, was in self.copies.items() if _changes(self.used[index]) != was]
+
+    def edges(self, outputs: list[Tensor]) -> list[int]:
+        """The indices that the node takes as inputs."""
+        raise NotImplementedError
+
+    def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
+        """Record the call, and return its outputs with the node behind them."""
+        raise NotImplementedError
+
+
+def _changes(tensor: Tensor) -> int:
+    return version(func_levels(tensor)[-1])  # a batched tensor leaves the count to what it wraps
+
+
+def _fields(value: object) -> list[Any]:
+    opaque = not isinstance(value, (Tensor, nn.Module))
+    return list(getattr(value, "__dict__", {}).values()) if opaque else []
+
+
+@cache
+def named(function: type[Function], layer_name: str) -> Any:
+    """A subclass of `function` whose nodes are named after the layer's class."""
+    return type(f"{layer_name}AutoGrad", (function,), {})
+
+
+def refuse_stray(rule: BoundRule, layer: object, stray: str | None) -> None:
+    """An attached rule promises true gradients, which its node can give to its inputs only."""
+    if stray is not None and rule._is_attached():
+        raise RuntimeError(f"the forward pass under {describe(rule, layer)} uses {stray}")

@@ -1,0 +1,92 @@
+"""The record of one call of a ruled layer, which its autograd node owns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from .._state.containers import Container
+from .._state.owners import Place
+
+Gradients = Sequence[Tensor | None]
+
+# The derivative that the layer would have without the rule. Given the call's table, some indices
+# and a cotangent per output, it returns a gradient per index.
+TrueVjp = Callable[[Gradients, list[int], Gradients], Gradients]
+
+
+class BoundRule(Protocol):
+    """What running a call needs of a `BackwardModule`."""
+
+    linear: bool
+    _kept: tuple[str, ...]
+    _state: Any
+    _link: Any
+
+    def get_layer(self) -> nn.Module | None: ...
+    def has_forward(self) -> bool: ...
+    def _is_attached(self) -> bool: ...
+    def _has_jvp(self) -> bool: ...
+    def _name(self) -> str: ...
+    def _call_impl_forward(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _call_impl_backward(self, *grad_outputs: Any) -> Any: ...
+    def _bare_forward(self) -> Callable[..., Any]: ...
+    def _stateless_backward(self) -> Callable[..., Any] | None: ...
+
+
+@dataclass(eq=False)
+class Call:
+    """One call, complete when it is made and never changed.
+
+    Its tensors are numbered in one *table*: arguments, then the owners' tensors, then the result.
+    For `y = linear(x)` the indices are x 0, weight 1, bias 2 and y 3. The record holds indices and
+    templates, so that it keeps no tensor alive that autograd would have freed.
+    """
+
+    rule: BoundRule
+    layer: Any
+    saves: tuple[str, ...]
+    traced: bool
+    autocast: tuple[str, torch.dtype] | None
+    size: int  # of the table
+    shapes: Sequence[torch.Size]  # of each tensor before the result
+    args: Sequence[Any]  # a template per positional argument
+    kwargs: Any  # a template
+    result: Any  # a template
+    edges: Sequence[int]  # the inputs of the node
+    outputs: Sequence[int]  # the outputs of the node
+    output_specs: Sequence[tuple[torch.Size, torch.dtype, torch.device]]  # if there are several
+    defaults: Sequence[int]  # what gets its true gradient unless the rule sets one
+    true_vjp: TrueVjp | None
+    saved: Sequence[int]  # what goes through `save_for_backward`
+    held: Sequence[tuple[int, Tensor, int]]  # index, tensor and version, kept by reference
+    values: Sequence[tuple[Place, Any]]  # a template for each thing the owners held
+    settings: dict[Any, dict[str, Any]]  # per owner, its numbers and strings
+    containers: Sequence[Container]
+
+    def culprit(self) -> str:
+        return describe(self.rule, self.layer)
+
+    def table(self, saved: Sequence[Tensor]) -> list[Any]:
+        """The table as backward has it: None for each tensor that was not kept."""
+        tensors: list[Any] = [None] * self.size
+        for index, tensor in zip(self.saved, saved, strict=True):
+            tensors[index] = tensor
+        for index, tensor, _ in self.held:
+            tensors[index] = tensor
+        return tensors
+
+
+def freed(culprit: str) -> RuntimeError:
+    """The error for a backward pass through a call that an earlier pass has let go of."""
+    return RuntimeError(
+        f"Trying to backward through the graph a second time: what {culprit} kept has been freed. "
+        "Specify retain_graph=True in the first pass."
+    )
+
+
+def describe(rule: BoundRule, layer: object) -> str:
+    """Name a rule and its layer, for an error message."""
+    return f"rule `{rule._name()}` of layer `{type(layer).__name__}`"

@@ -1,0 +1,87 @@
+"""Match what a rule returns with the tensors of its call, and check it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._state import nests
+from .._state.nests import Placeholder
+from .call import Call
+
+Match = tuple[int, Any, str]  # a tensor's index, its gradient, and its name in an error message
+
+
+def result_entries(call: Call) -> list[int | None]:
+    """Per argument of `backward`, the position of the node's output, or None if it has none."""
+    entries: list[Any] = []
+    for item in call.result if isinstance(call.result, (tuple, list)) else [call.result]:
+        entries += nests.indices(item) or [None]
+    outputs = list(call.outputs)
+    return [outputs.index(index) if index in outputs else None for index in entries]
+
+
+def per_output(call: Call, given: Sequence[Any], what: str) -> list[Tensor | None]:
+    """Turn one value per entry of the result into one per output of the node."""
+    entries = result_entries(call)
+    if len(given) != len(entries):
+        raise RuntimeError(
+            f"{call.culprit()} gave {len(given)} {what} for {len(entries)} outputs; "
+            "give one per output, or None"
+        )
+    return [value for value, position in zip(given, entries, strict=True) if position is not None]
+
+
+def matched(call: Call, returned: Any) -> list[Match]:
+    """The gradients in what `backward` returned, each with the tensor that it is for."""
+    args = call.args
+    given = list(returned) if isinstance(returned, (tuple, list)) else [returned]
+    if len(args) == 1 and isinstance(args[0], (tuple, list)) and len(given) == len(args[0]):
+        bare = len(given) > 1 or not isinstance(given[0], (tuple, list))
+        given = [given] if bare else given
+    too_many = any(gradient is not None for gradient in given[len(args) :])
+    too_few = any(index in call.edges for arg in args[len(given) :] for index in nests.indices(arg))
+    if too_many or too_few:
+        raise RuntimeError(
+            f"{call.culprit()} returned {len(given)} gradients for {len(args)} positional "
+            "inputs; return a gradient or None for each"
+        )
+    return [
+        match
+        for position, (template, gradient) in enumerate(zip(args, given, strict=False))
+        for match in _nested(call, template, gradient, f"input {position}")
+    ]
+
+
+def _nested(call: Call, template: Any, gradient: Any, label: str) -> list[Match]:
+    if gradient is None:
+        return []
+    if isinstance(template, Placeholder):
+        return [(template.index, gradient, label)]
+    parts, given = dict(nests.members(template) or ()), dict(nests.members(gradient) or ())
+    if isinstance(template, (tuple, list)):
+        fits = isinstance(gradient, (tuple, list)) and len(gradient) == len(template)
+    elif isinstance(template, dict):
+        fits = isinstance(gradient, dict) and all(key in parts for key in given)
+    else:  # a dataclass, whose other fields keep their values
+        fits = type(gradient) is type(template) and bool(nests.indices(template))
+        given = {key: given[key] for key in given if key in parts and nests.indices(parts[key])}
+    if not fits:
+        raise RuntimeError(
+            f"{call.culprit()} returned a {type(gradient).__name__} for {label}, which is a "
+            f"{type(template).__name__}; return None, or gradients nested as that input is"
+        )
+    return [m for key in given for m in _nested(call, parts[key], given[key], f"{label}[{key!r}]")]
+
+
+def check_gradient(call: Call, index: int, gradient: Any, label: str) -> None:
+    if not isinstance(gradient, Tensor):
+        raise RuntimeError(
+            f"{call.culprit()} gave a {type(gradient).__name__} as the gradient of {label}; "
+            "give a tensor or None"
+        )
+    if gradient.shape != call.shapes[index]:
+        raise RuntimeError(
+            f"{call.culprit()} gave a gradient of shape {tuple(gradient.shape)} for {label}, "
+            f"which has shape {tuple(call.shapes[index])}; sum over broadcast axes, or reshape it"
+        )

@@ -1,0 +1,1 @@
+"""Reading and swapping what modules hold. Nothing here knows about autograd nodes."""
