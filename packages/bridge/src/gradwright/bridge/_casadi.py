@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _trees as trees
-from ._arrays import CPU, Array, Shape, precision_of
+from ._calls.op import Op
+from ._data import trees
+from ._data.arrays import CPU, Array, Shape, precision_of
 from ._numpy_op import NumpyOp, numpy_op
-from ._op import Op
 
 _EXPRESSIONS = ("SXFunction", "MXFunction")
 

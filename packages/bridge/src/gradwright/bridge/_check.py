@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import _trees as trees
-from ._arrays import Array, inexact, is_tensor, widened
-from ._call import argument_name
-from ._higher import gradients, recording
+from ._calls.errors import argument_name, require_callable
+from ._calls.higher import gradients, recording
+from ._data import trees
+from ._data.arrays import Array, inexact, is_tensor, widened
+from ._data.vectors import Space, as_vector
 from ._numpy_op import NumpyOp
-from ._op import require_callable
-from ._vectors import Space, as_vector
 
 Flat = Callable[[Sequence[Tensor]], Tensor]  # the checked tensors -> every output, as one vector
 

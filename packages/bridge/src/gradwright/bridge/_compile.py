@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from . import _torch_private as private
-from . import _trees as trees
-from ._arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
-from ._call import Call
-from ._kernels import Layout
-from ._node import untraced
-from ._op import BlackBoxOp, ops_by_key
+from ._autograd.kernels import Layout
+from ._autograd.node import untraced
+from ._calls.call import Call
+from ._calls.op import NodeOp, ops_by_key
+from ._data import trees
+from ._data.arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
 
 _Work = Callable[[list[Tensor]], Sequence[Tensor]]
 _TICKETS_PER_CALL = 2**32
@@ -47,7 +47,7 @@ def _plain_leaves(node: Any) -> list[Any]:
     return [leaf for child in children for leaf in _plain_leaves(child)]
 
 
-def trace(op: BlackBoxOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def trace(op: NodeOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an op from code that is being compiled."""
     shapes = (
         op._output_shapes(*args, **kwargs) if callable(op._output_shapes) else op._output_shapes
@@ -76,7 +76,7 @@ def _in_graph(key: str, args: Any, kwargs: Any, declared: Any) -> Any:
     return untraced(_call, ops_by_key[key], args, kwargs, declared)
 
 
-def _call(op: BlackBoxOp, args: Any, kwargs: Any, declared: Any) -> tuple[Tensor, ...]:
+def _call(op: NodeOp, args: Any, kwargs: Any, declared: Any) -> tuple[Tensor, ...]:
     args, kwargs, declared = _specialize((tuple(args), kwargs, declared))
     examples, paths, template = trees.flatten(declared, is_tensor)
     inputs = trees.flatten((args, kwargs), is_tensor)[0]
@@ -117,7 +117,7 @@ class _TracedCall(Call):
 
     ticketed = True
 
-    def __init__(self, op: BlackBoxOp, output_likes: list[Like]) -> None:
+    def __init__(self, op: NodeOp, output_likes: list[Like]) -> None:
         self.op, self.output_likes = op, output_likes
         model = op._new_call()
         self.name, self.max_order = model.name, model.max_order

@@ -6,20 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from . import _quick
-from . import _torch_private as private
-from . import _trees as trees
-from ._arrays import CPU, Group, Shape, to_array
-from ._call import Call, State
-from ._kernels import Primal
-from ._node import differentiating, untraced
-from ._snapshot import take_snapshot
-
-_PLAIN = (np.dtype(np.float32), np.dtype(np.float64))
+from ._autograd.node import untraced
+from ._calls import quick
+from ._calls.call import Call, State
+from ._calls.results import read_gradients, read_outputs
+from ._data import trees
+from ._data.arrays import Array, Group, Shape, to_array
+from ._data.snapshot import take_snapshot
 
 
 class DiffFunction(ABC):
@@ -46,7 +42,7 @@ class DiffFunction(ABC):
 
         Args:
             ctx: The ctx as `forward` left it. `ctx.needs_input_grad` (a key, for a dict) says
-                which gradients are needed; its entry 0 is the ctx slot.
+                which gradients are needed; its entry 0 stands for the ctx.
             *cotangents: One array per output, zeros for an output that was not used.
 
         Returns:
@@ -57,6 +53,7 @@ class DiffFunction(ABC):
 class _ContextCall(Call):
     reads_values = False
     mapped = False
+    vjp_name = "backward"
 
     def __init__(self, fun: Any, ctx: Any) -> None:
         self.fun, self.ctx = fun, ctx
@@ -85,10 +82,15 @@ class _ContextCall(Call):
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, _ = self.unflatten([to_array(tensor) for tensor in inputs])
-        return self.read_outputs(self.call_forward(state, args))
+        return read_outputs(self, self.quick_forward(args, state))
 
-    def call_forward(self, state: State, args: Iterable[Any]) -> Any:
+    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
+        return self.call_backward(self.state, node.needs_input_grad, (cotangent,))
+
+    def quick_forward(self, args: Iterable[Any], state: State | None = None) -> Any:
         """Run the user's forward, keep its ctx, and return its outputs."""
+        if state is None:
+            state = self.state = State()
         ctx = take_snapshot(self.start).restore({}) if self.mapped else self.ctx
         returned = self.fun.forward(ctx, *args)
         if not isinstance(returned, (tuple, list)) or not returned:
@@ -121,7 +123,7 @@ class _ContextCall(Call):
             needs = (False, *(position in needed for position in range(self.arity)))
         nested = trees.fill(self.result, [to_array(t) for t in self.all_cotangents(cotangents)])
         returned = self.call_backward(state, needs, (nested,) if self.bare else nested)
-        return self.read_gradients("backward", returned, wanted)
+        return read_gradients(self, "backward", returned, wanted)
 
     def call_backward(self, state: State, needs: tuple[bool, ...], cotangents: Any) -> Any:
         """Run the user's backward on the ctx as forward left it."""
@@ -138,64 +140,6 @@ class _ContextCall(Call):
                 except AttributeError:
                     pass  # a tuple or an array has nowhere for it
         return self.fun.backward(ctx, *cotangents)
-
-
-class _QuickNode(torch.autograd.Function):
-    """Serves the calls that `_quick.covers`, and binds the call only when it must."""
-
-    @staticmethod
-    def forward(node: Any, call: _ContextCall, *inputs: Tensor) -> Any:
-        node.call = call
-        node.save_for_backward(*inputs)
-        state = call.state = State()
-        result = call.call_forward(state, map(to_array, inputs))
-        if type(result) is np.ndarray and result.dtype in _PLAIN:
-            output = torch.from_numpy(result.copy())
-            node.shapes = [t.shape for t in inputs]
-            node.rest = inputs[0].dtype, result.shape, output.dtype
-            return output
-        call.bind(inputs, {})
-        outputs = call.read_outputs(result)
-        call.output_likes = [(t.shape, t.dtype, t.device) for t in outputs]
-        node.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(node: Any, *cotangents: Tensor) -> Any:
-        return untraced(_quick_backward, node, cotangents)
-
-
-_quick_apply = private.bare_apply(_QuickNode)
-
-
-def _quick_backward(node: Any, cotangents: tuple[Tensor, ...]) -> Any:
-    call, needs = node.call, node.needs_input_grad
-    if (
-        call.output_paths is not None
-        or differentiating()
-        or private.is_legacy_batched(cotangents[0])
-    ):
-        _bind_late(node)
-        return None, *Primal(call).pullback(node, cotangents)
-    returned = call.call_backward(call.state, needs, (to_array(cotangents[0]),))
-    if (
-        type(returned) is np.ndarray
-        and returned.dtype in _PLAIN
-        and [returned.shape] == node.shapes
-    ):
-        return None, torch.from_numpy(returned.copy())  # the engine casts it to the input's dtype
-    _bind_late(node)
-    return None, *call.read_gradients("backward", returned, needs[1:])
-
-
-def _bind_late(node: Any) -> None:
-    """Record what the general code needs of a quick call, without unpacking its inputs."""
-    call = node.call
-    if call.output_paths is None:
-        dtype, *output = node.rest
-        call.arity, call.input_likes = len(node.shapes), [(s, dtype, CPU) for s in node.shapes]
-        call.result, call.output_likes = trees.Slot(0), [(*output, CPU)]
-        call.output_paths = [()]
 
 
 class _AutogradFunctionType(type(torch.autograd.Function)):  # type: ignore[misc]
@@ -242,14 +186,12 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
 
 def _apply(fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     call = _ContextCall(fun, ctx)
-    if _quick.covers(args) and not any(map(Tensor.is_inference, args)):
+    if quick.covers(args) and not any(map(Tensor.is_inference, args)):
         call.tracked = torch.is_grad_enabled()
-        outputs = _quick_apply(call, *args)
-        if call.output_paths is None:
-            return call.ctx, outputs
+        result = quick.run(call, args)
     else:
         outputs = call.apply(call.bind(args, {}))
-    result = trees.fill(call.result, outputs)
+        result = trees.fill(call.result, outputs)
     return (call.ctx, result) if call.bare else (call.ctx, *result)
 
 

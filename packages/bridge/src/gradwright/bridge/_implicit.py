@@ -19,17 +19,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _trees as trees
-from ._array_call import ArrayCall
-from ._arrays import Array, Group, inexact, is_tensor, to_array, widened, with_precision
-from ._call import State
-from ._captures import TransformedTensors, depends_on_others
-from ._higher import by_autograd, gradients, recording
-from ._kernels import Point, Request
-from ._linear import KRYLOV_METHODS, DenseSolver, KrylovSolver, SolveFailed
-from ._node import Guard, run
-from ._op import BlackBoxOp, require_callable
-from ._vectors import Space, as_vector, inner
+from ._autograd.kernels import Point, Request
+from ._autograd.node import Guard, run
+from ._calls.array_call import ArrayCall
+from ._calls.call import State
+from ._calls.errors import require_callable
+from ._calls.higher import by_autograd, gradients, recording
+from ._calls.results import read_outputs
+from ._data import trees
+from ._data.arrays import Array, Group, inexact, is_tensor, to_array, widened, with_precision
+from ._data.vectors import Space, as_vector, inner
+from ._op import BlackBoxOp
+from ._solve.captures import TransformedTensors, depends_on_others
+from ._solve.linear import KRYLOV_METHODS, DenseSolver, KrylovSolver, SolveFailed
 
 _LARGEST_DENSE = 1000
 
@@ -154,7 +156,7 @@ class _ImplicitCall(ArrayCall):
         )
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = self.read_outputs(self.call_function(inputs))
+        outputs = read_outputs(self, self.call_function(inputs))
         with recording():
             # x requires grad here too, for a residual that is itself a call of autograd.grad.
             self._verify(state, _leaves(inputs), _leaves(outputs, track=True))

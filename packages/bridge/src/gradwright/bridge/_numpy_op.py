@@ -5,26 +5,22 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, SupportsIndex, TypeVar, overload
 
-from . import _quick
-from . import _trees as trees
-from ._op import BlackBoxOp, Op, require_callable
-from ._rules import RuleCall
+from ._calls import quick
+from ._calls.errors import require_callable
+from ._calls.op import Op
+from ._calls.rules import RuleCall, RuleOptions
+from ._op import BlackBoxOp
 
 Function = Callable[..., Any]
 Rule = TypeVar("Rule", bound=Function)
+_NO_THIRD_ORDER = (
+    "has no third derivative: finite differences serve the second only. Drop `second_order` and "
+    "give it a rule that is itself an op."
+)
 
 
-class NumpyOp(BlackBoxOp):
+class NumpyOp(BlackBoxOp, RuleOptions):
     """What `numpy_op` returns. Call it with tensors; add rules with its three decorators."""
-
-    _rules: dict[str, Function]
-    _copy: bool
-    _residuals: bool
-    _vectorized: bool
-    _first_order: str | None
-    _second_order: str | None
-    _step: float | None
-    _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
 
     def defvjp(self, rule: Rule) -> Rule:
         """Set the rule `vjp(cotangent, output, *args, **kwargs)`, and return it."""
@@ -55,17 +51,10 @@ class NumpyOp(BlackBoxOp):
 
     def _call_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         vjp = self._rules.get("vjp")
-        if (
-            kwargs
-            or self._residuals
-            or vjp is None
-            or isinstance(vjp, Op)
-            or not _quick.covers(args)
-        ):
+        plain = not (kwargs or self._residuals or vjp is None or isinstance(vjp, Op))
+        if not (plain and quick.covers(args)):
             return super()._call_eagerly(args, kwargs)
-        call = RuleCall(self)
-        outputs = _quick.apply(call, *args)
-        return outputs if call.output_paths is None else trees.fill(call.result, outputs)
+        return quick.run(RuleCall(self), args)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # Used as a decorator, the op has taken the name that pickle would find the function by.
@@ -159,13 +148,7 @@ def numpy_op(  # type: ignore[misc]
         op._copy, op._residuals, op._vectorized = copy, residuals, vectorized
         op._first_order, op._second_order, op._step = first_order, second_order, step
         if second_order is not None:
-            op._order_limit = (
-                2,
-                (
-                    "has no third derivative: finite differences serve the second only. Drop "
-                    "`second_order` and give it a rule that is itself an op."
-                ),
-            )
+            op._order_limit = 2, _NO_THIRD_ORDER
         op._rules = {}
         for kind, rule in (("vjp", vjp), ("jvp", jvp), ("jacobian", jacobian)):
             if rule is not None:

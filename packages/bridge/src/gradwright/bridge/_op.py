@@ -1,35 +1,18 @@
-"""What all ops share: being called with tensors, eagerly or under torch.compile."""
+"""Calling an op with tensors, eagerly or under torch.compile."""
 
-import uuid
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from . import _torch_private as private
-from . import _trees as trees
-from ._call import Call
-from ._node import untraced
-
-# A compiled graph can hold only plain values, so it refers to an op by key.
-ops_by_key: "weakref.WeakValueDictionary[str, BlackBoxOp]" = weakref.WeakValueDictionary()
+from ._autograd.node import untraced
+from ._calls.op import NodeOp
+from ._data import trees
 
 
-class Op:
-    """A differentiable function of tensors. As a rule it is given tensors, not arrays."""
-
-    __name__: str
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
-
-    def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.__name__}>"
-
-
-class BlackBoxOp(Op):
-    """An op that is one node of the graph."""
+class BlackBoxOp(NodeOp):
+    """An op around a function that neither autograd nor the compiler may look into."""
 
     def __init__(self, function: Callable[..., Any], output_shapes: Any, workers: int) -> None:
         if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
@@ -44,17 +27,6 @@ class BlackBoxOp(Op):
         self._output_shapes = output_shapes
         self._workers = workers
         self._register()
-
-    def _register(self) -> None:
-        self._key = uuid.uuid4().hex
-        ops_by_key[self._key] = self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._register()
-
-    def _new_call(self) -> Call:
-        raise NotImplementedError
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -75,8 +47,3 @@ class BlackBoxOp(Op):
         if call.arguments is not None:  # the caller may refill a list or a dict before backward
             call.arguments = trees.copy_containers(call.arguments)
         return trees.fill(call.result, outputs)
-
-
-def require_callable(name: str, value: Any) -> None:
-    if not callable(value):
-        raise TypeError(f"`{name}` must be callable, but got {trees.describe(value)}.")

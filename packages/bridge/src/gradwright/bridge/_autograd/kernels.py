@@ -1,23 +1,20 @@
 """The kernels of a call: its value, and its derivatives of every order.
 
-All derivatives of f at x are one multilinear form, ⟨v, Dᵏf(x)[d₁, ..., dₖ]⟩, with one slot left
-open: v in forward mode, a direction in reverse mode. Differentiating with respect to a vector
-opens that vector's slot instead, and differentiating with respect to x adds a direction. So two
-kernels are closed under any nesting of the two modes.
+All derivatives of f at x are one multilinear form, ⟨v, Dᵏf(x)[d₁, ..., dₖ]⟩, with one vector left
+*open*, that is, not given but computed: v in forward mode, a direction d in reverse mode. A
+vjp, for one, is ⟨v, Df(x)[·]⟩. Differentiating with respect to a vector leaves that one open,
+and differentiating with respect to x adds a direction. So two kernels serve any nesting of modes.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from . import _torch_private as private
-from ._arrays import Group, Shape
-from ._node import Guard, Kernel, differentiating, run, run_linear
-
-if TYPE_CHECKING:
-    from ._call import Call
+from .. import _torch_private as private
+from .._data.arrays import Group, Like, Shape
+from .node import Guard, Kernel, differentiating, run, run_linear
 
 
 class Point(NamedTuple):
@@ -33,7 +30,7 @@ class Point(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Which derivative to take. With `cotangents`, the open slot is a direction."""
+    """Which derivative to take. With `cotangents`, the open vector is a direction."""
 
     cotangents: Group | None
     directions: Sequence[Group]
@@ -50,10 +47,29 @@ class Request(NamedTuple):
         )
 
 
+class Differentiable(Protocol):
+    """What the kernels need of a `Call`, which documents it."""
+
+    input_likes: list[Like]
+    output_likes: list[Like]
+    reads_values: bool
+    ticketed: bool
+    max_order: float
+
+    @property
+    def state(self) -> Any: ...
+    @property
+    def inexact_outputs(self) -> list[bool]: ...
+    def evaluate(self, inputs: Sequence[Tensor], batch: Shape) -> Sequence[Tensor]: ...
+    def vjp(self, state: Any, inputs: Any, outputs: Any, cotangents: Any, wanted: Any) -> Group: ...
+    def differentiate(self, layout: "Layout", operands: Any, batch: Shape) -> list[Tensor]: ...
+    def beyond_max_order(self) -> str: ...
+
+
 class Primal(Kernel):
     """The function itself. Its results are the outputs, then the ticket if the call has one."""
 
-    def __init__(self, call: "Call") -> None:
+    def __init__(self, call: Differentiable) -> None:
         self.call = call
 
     def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
@@ -95,7 +111,7 @@ class Primal(Kernel):
 class Replay(Primal):
     """`Primal` at a point whose results are known, to differentiate without solving again."""
 
-    def __init__(self, call: "Call", results: Sequence[Tensor]) -> None:
+    def __init__(self, call: Differentiable, results: Sequence[Tensor]) -> None:
         super().__init__(call)
         self.results = results
 
@@ -136,9 +152,9 @@ class Layout:
 
 
 class Derivative(Kernel):
-    """One derivative. Its results are the wanted entries of the open slot."""
+    """One derivative. Its results are the wanted entries of the open vector."""
 
-    def __init__(self, call: "Call", batch: Shape, layout: Layout) -> None:
+    def __init__(self, call: Differentiable, batch: Shape, layout: Layout) -> None:
         self.call, self.batch, self.layout = call, batch, layout
 
     def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
@@ -151,7 +167,7 @@ class Derivative(Kernel):
         call, batch, layout = self.call, self.batch, self.layout
         point, request = layout.split(node.saved_tensors)
         for_inputs, for_outputs, *for_vectors = layout.groups(node.needs_input_grad[1:])
-        # The incoming cotangent fills the open slot; then each other slot is opened in turn.
+        # The incoming cotangent fills the open vector; then each other is left open in turn.
         if request.cotangents is None:
             v, directions = layout.spread(cotangents), [*request.directions]
         else:
@@ -191,7 +207,7 @@ class Derivative(Kernel):
         return [part for part, wanted in zip(total, request.wanted, strict=True) if wanted]
 
 
-def derivative(call: "Call", batch: Shape, point: Point, request: Request) -> Group:
+def derivative(call: Differentiable, batch: Shape, point: Point, request: Request) -> Group:
     """Take a derivative in a way that can itself be batched and differentiated."""
     if not any(request.wanted) or any(all(t is None for t in group) for group in request.vectors):
         return [None] * len(request.wanted)
@@ -199,7 +215,7 @@ def derivative(call: "Call", batch: Shape, point: Point, request: Request) -> Gr
     if request.order >= call.max_order and differentiating():
         guarded = iter(run(Guard(call.beyond_max_order()), [t for t in inputs if t is not None]))
         inputs = [t if t is None else next(guarded) for t in inputs]
-    elif torch.is_grad_enabled():  # the engine can be asked about a view, but not about a leaf
+    elif torch.is_grad_enabled():  # `will_execute` in `pullback` raises for a leaf, but not a view
         inputs = [t if t is None else t.view_as(t) for t in inputs]
     # Derivatives with respect to the inputs are total: they include the path through the outputs.
     point = Point(inputs, [output.detach() for output in point.outputs], point.ticket)

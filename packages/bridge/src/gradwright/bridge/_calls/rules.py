@@ -2,40 +2,44 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from . import _trees as trees
-from ._array_call import ArrayCall
-from ._arrays import (
-    Group,
-    Shape,
-    Unfit,
-    as_array,
-    fit_shape,
-    inexact,
-    to_array,
-    to_derivative,
-    zeros,
-)
-from ._call import State, transpose
-from ._higher import by_autograd, by_differences, central_difference
-from ._kernels import Layout, Point, Request
-from ._op import Op
-from ._vectors import Space, inner
-
-if TYPE_CHECKING:
-    from ._numpy_op import NumpyOp
+from .._autograd.kernels import Layout, Point, Request
+from .._data import arrays, trees
+from .._data.arrays import Array, Group, Shape, Unfit, inexact, to_array, to_view, zeros
+from .._data.vectors import Space, inner
+from .array_call import ArrayCall
+from .call import State, transpose
+from .errors import input_name, misfit, output_name
+from .higher import by_autograd, by_differences, central_difference
+from .op import NodeOp, Op
+from .results import per_input, per_output, read_gradients, read_outputs, read_tangents
 
 Blocks = dict[tuple[int, int], Any]  # (output, input) -> that block of the Jacobian
 
 
+class RuleOptions(NodeOp):
+    """The arguments of `numpy_op`. A rule is the user's `vjp`, `jvp` or `jacobian` function."""
+
+    _function: Callable[..., Any]
+    _rules: dict[str, Callable[..., Any]]
+    _copy: bool
+    _workers: int
+    _residuals: bool
+    _vectorized: bool
+    _first_order: str | None
+    _second_order: str | None
+    _step: float | None
+    _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
+
+
 class RuleCall(ArrayCall):
-    def __init__(self, op: "NumpyOp") -> None:
+    def __init__(self, op: RuleOptions) -> None:
         self.op = op
         self.name = op.__name__
         self.function = op._function
@@ -67,7 +71,14 @@ class RuleCall(ArrayCall):
                     "must return (output, saved)."
                 )
             result, state.saved = result[0], trees.copy_containers(self.own(result[1]))
-        return self.read_outputs(result)
+        return read_outputs(self, result)
+
+    def quick_forward(self, args: Iterable[Array]) -> Any:
+        return self.function(*args)
+
+    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
+        *inputs, output = map(to_array if self.copy else to_view, node.saved_tensors)
+        return self.rules["vjp"](cotangent, output, *inputs)
 
     def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
         if not (batch and self.op._vectorized):
@@ -75,14 +86,14 @@ class RuleCall(ArrayCall):
         state = State()
         outputs = self.forward(state, inputs)
         for i, output in enumerate(outputs):
-            self._require_batch(output, batch, self.output_name(i))
+            self._require_batch(output, batch, output_name(self, i))
         if self.op._residuals:
             # Split by example, because a derivative may be batched differently from its forward.
-            arrays, paths, template = trees.flatten(state.saved, _is_array)
-            for array, path in zip(arrays, paths, strict=True):
+            leaves, paths, template = trees.flatten(state.saved, _is_array)
+            for array, path in zip(leaves, paths, strict=True):
                 self._require_batch(array, batch, f"saved{trees.subscripts(path)}")
             for index, number in np.ndenumerate(to_array(ticket)):
-                parts = [array[(*index, ...)] for array in arrays]
+                parts = [array[(*index, ...)] for array in leaves]
                 self.state_of(number).saved = trees.fill(template, parts)
         return outputs
 
@@ -108,7 +119,7 @@ class RuleCall(ArrayCall):
         if self.op._residuals:
             numbers = [None] * math.prod(batch) if ticket is None else ticket.flatten().tolist()
             examples = [trees.flatten(self.state_of(n).saved, _is_array) for n in numbers]
-            columns = zip(*(arrays for arrays, _, _ in examples), strict=True)
+            columns = zip(*(leaves for leaves, _, _ in examples), strict=True)
             stacked = [np.stack(column).reshape(*batch, *column[0].shape) for column in columns]
             state.saved = trees.fill(examples[0][2], stacked)
         return state
@@ -124,7 +135,7 @@ class RuleCall(ArrayCall):
     ) -> Group:
         if "vjp" in self.rules:
             returned = self._call_rule("vjp", state, inputs, outputs, cotangents, batch)
-            return self.read_gradients("vjp", returned, wanted, batch)
+            return read_gradients(self, "vjp", returned, wanted, batch)
         if "jacobian" in self.rules:
             return self._contract(self._matrices(state, inputs, outputs), cotangents, wanted)
         self._require_rule()
@@ -140,7 +151,7 @@ class RuleCall(ArrayCall):
     ) -> Group:
         if "jvp" in self.rules:
             returned = self._call_rule("jvp", state, inputs, outputs, tangents, batch)
-            return self.read_tangents("jvp", returned, batch)
+            return read_tangents(self, "jvp", returned, batch)
         if "jacobian" in self.rules:
             return self._contract(self._matrices(state, inputs, outputs), tangents, None)
         if "vjp" in self.rules:
@@ -165,7 +176,7 @@ class RuleCall(ArrayCall):
         batch: Shape = (),
     ) -> Any:
         rule = self.rules[kind]
-        convert: Callable[[Tensor], Any] = _same if isinstance(rule, Op) else self.to_array
+        convert: Callable[[Tensor], Any] = (lambda t: t) if isinstance(rule, Op) else self.to_array
         args, kwargs = self.unflatten([convert(tensor) for tensor in inputs])
         output = trees.fill(self.result, [convert(tensor) for tensor in outputs])
         if self.op._residuals:
@@ -188,9 +199,9 @@ class RuleCall(ArrayCall):
         wanted = [inexact(dtype) for _, dtype, _ in self.input_likes]
         return {
             (o, i): block
-            for o, row in enumerate(self.per_output("jacobian", returned))
+            for o, row in enumerate(per_output(self, "jacobian", returned))
             if row is not None
-            for i, block in enumerate(self.per_input("jacobian", row, wanted))
+            for i, block in enumerate(per_input(self, "jacobian", row, wanted))
             if block is not None and wanted[i]
         }
 
@@ -202,11 +213,11 @@ class RuleCall(ArrayCall):
             for (o, i), block in blocks.items():
                 rows, columns = self.output_likes[o][0], self.input_likes[i][0]
                 try:
-                    matrix = block.tocsr() if hasattr(block, "tocsr") else as_array(block)
-                    fit_shape(matrix, (*rows, *columns))
+                    matrix = block.tocsr() if hasattr(block, "tocsr") else arrays.as_array(block)
+                    arrays.fit_shape(matrix, (*rows, *columns))
                 except Unfit as unfit:
-                    where = f"{self.output_name(o)} by {self.input_name(i)}"
-                    raise self.misfit("jacobian", where, unfit) from None
+                    where = f"{output_name(self, o)} by {input_name(self, i)}"
+                    raise misfit(self, "jacobian", where, unfit) from None
                 matrix = matrix.reshape((math.prod(rows), math.prod(columns)))
                 blocks[o, i] = matrix.copy() if self.copy else matrix
             return blocks
@@ -224,14 +235,14 @@ class RuleCall(ArrayCall):
             elif wanted is not None and wanted[i] and (cotangent := flat[o]) is not None:
                 sums[i] = sums.get(i, 0) + (matrix.T @ cotangent.conj()).conj()
         return [
-            to_derivative(sums[k].reshape(like[0]), like, (), False) if k in sums else None
+            arrays.to_derivative(sums[k].reshape(like[0]), like, (), False) if k in sums else None
             for k, like in enumerate(likes)
         ]
 
     def higher_derivative(self, point: Point, request: Request) -> Group:
         if self.op._second_order is not None:
             return by_differences(self, point, request, self.op._step)
-        # A rule that takes the open slot as an argument would have to be differentiated once more.
+        # A `vjp` serves forward mode only by being differentiated once more, by its cotangent.
         preferred = (
             ("jvp", "jacobian") if request.cotangents is None else ("vjp", "jacobian", "jvp")
         )
@@ -262,10 +273,10 @@ class RuleCall(ArrayCall):
         if kind == "vjp":
             returned = self._call_rule("vjp", state, inputs, outputs, cotangents)
             wanted = [tangent is not None for tangent in tangents]
-            return inner(_shaped(self.per_input("vjp", returned, wanted), tangents), tangents)
+            return inner(_shaped(per_input(self, "vjp", returned, wanted), tangents), tangents)
         if kind == "jvp":
             returned = self._call_rule("jvp", state, inputs, outputs, tangents)
-            return inner(cotangents, _shaped(self.per_output("jvp", returned), cotangents))
+            return inner(cotangents, _shaped(per_output(self, "jvp", returned), cotangents))
         total = inner([], [])
         for (o, i), block in self._blocks(state, inputs, outputs).items():
             v, t = cotangents[o], tangents[i]
@@ -273,10 +284,6 @@ class RuleCall(ArrayCall):
                 weights = torch.outer(v.flatten(), t.flatten().conj().to(v.device))
                 total = total + inner([weights], _shaped([block], [weights]))
         return total
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _is_array(leaf: Any) -> bool:
@@ -292,8 +299,8 @@ def _shaped(entries: Sequence[Any], others: Group) -> Group:
 
 def _tangent_of(argument: Any, tangents: Sequence[Any]) -> Any:
     """Nest tangents like an argument's template, with None for whatever is not a tensor."""
-    if not trees.flatten(argument, lambda leaf: type(leaf) is trees.Slot)[0]:
+    if not trees.flatten(argument, lambda leaf: type(leaf) is trees.Placeholder)[0]:
         return None
     return trees.map_leaves(
-        lambda leaf, _: tangents[leaf.index] if type(leaf) is trees.Slot else None, argument
+        lambda leaf, _: tangents[leaf.index] if type(leaf) is trees.Placeholder else None, argument
     )

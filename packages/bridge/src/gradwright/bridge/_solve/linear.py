@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Array
-from ._vectors import unit_vector
+from .._data.arrays import Array
+from .._data.vectors import unit_vector
 
 Product = Callable[[Array], Array]
 KRYLOV_METHODS = ("cg", "minres", "bicgstab", "gmres")

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ._arrays import CPU, Group, inexact, precision_of, widened
-from ._call import Call
-from ._kernels import Point, Replay, Request
-from ._node import run
-from ._vectors import inner
+from .._autograd.kernels import Point, Replay, Request
+from .._autograd.node import run
+from .._data.arrays import CPU, Group, inexact, precision_of, widened
+from .._data.vectors import inner
+from .call import Call
 
 # (inputs, outputs, cotangents, tangents) -> ⟨cotangents, J·tangents⟩, as a differentiable scalar
 Form = Callable[[Sequence[Tensor], Sequence[Tensor], Group, Group], Tensor]

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _trees as trees
-from ._arrays import Array, precision_of, to_array
-from ._call import Call
+from .._data import trees
+from .._data.arrays import Array, precision_of, to_array
+from .call import Call
 
 
 class ArrayCall(Call):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import Shape, inexact
+from .._data.arrays import Shape, inexact
 
 
 def loop(

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from . import _torch_private as private
-from ._arrays import Group, Shape, inexact, zeros
+from .. import _torch_private as private
+from .._data.arrays import Group, Shape, inexact, zeros
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ def run(kernel: Kernel, operands: Sequence[Any]) -> Sequence[Tensor]:
 def run_linear(kernel: Kernel, operands: Sequence[Any]) -> Sequence[Tensor]:
     """`run`, for operands that may include the batched vectors of `is_grads_batched`.
 
-    That batching predates `torch.func` and does not consult a Function's vmap rule.
+    That batching predates `torch.func` and does not consult a Function's `vmap` method.
     """
     batches = [
         private.innermost_legacy_batch(operand)

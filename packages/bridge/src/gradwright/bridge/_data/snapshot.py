@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _trees as trees
+from . import trees
 
 _MAX_DEPTH = 8  # a ctx may link to its predecessor, and that one to its own
 _SMALL = 4096  # entries of an array that is quickest compared as bytes

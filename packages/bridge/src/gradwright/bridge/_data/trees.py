@@ -7,8 +7,8 @@ from typing import Any
 Path = tuple[Any, ...]
 
 
-class Slot:
-    """Stands for leaf number `index` in a template, so that the template holds no tensor."""
+class Placeholder:
+    """Stands for leaf number `index` in a *template*: a tree with its tensors taken out."""
 
     __slots__ = ("index",)
 
@@ -73,7 +73,7 @@ def copy_containers(node: Any) -> Any:
 
 
 def flatten(tree: Any, select: Callable[[Any], bool]) -> tuple[list[Any], list[Path], Any]:
-    """Return the selected leaves, their paths, and the tree with a `Slot` in place of each."""
+    """Return the selected leaves, their paths, and the template that is left without them."""
     leaves: list[Any] = []
     paths: list[Path] = []
 
@@ -82,16 +82,18 @@ def flatten(tree: Any, select: Callable[[Any], bool]) -> tuple[list[Any], list[P
             return leaf
         leaves.append(leaf)
         paths.append(path)
-        return Slot(len(leaves) - 1)
+        return Placeholder(len(leaves) - 1)
 
     return leaves, paths, map_leaves(visit, tree)
 
 
 def fill(template: Any, leaves: Sequence[Any]) -> Any:
     """Undo `flatten`."""
-    if type(template) is Slot:
+    if type(template) is Placeholder:
         return leaves[template.index]
-    return map_leaves(lambda leaf, _: leaves[leaf.index] if type(leaf) is Slot else leaf, template)
+    return map_leaves(
+        lambda leaf, _: leaves[leaf.index] if type(leaf) is Placeholder else leaf, template
+    )
 
 
 def pick(tree: Any, template: Any, path: Path) -> Any:

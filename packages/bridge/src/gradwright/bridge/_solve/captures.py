@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from . import _torch_private as private
-from . import _trees as trees
-from ._arrays import inexact, is_tensor
+from .. import _torch_private as private
+from .._data import trees
+from .._data.arrays import inexact, is_tensor
 
 
 def depends_on_others(result: Tensor, own: Sequence[Tensor]) -> bool:

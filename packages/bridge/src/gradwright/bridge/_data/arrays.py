@@ -82,6 +82,10 @@ def to_array(tensor: Tensor, copy: bool = True) -> Array:
     return array
 
 
+def to_view(tensor: Tensor) -> Array:
+    return to_array(tensor, False)
+
+
 def as_array(value: Any) -> Array:
     """Read a numeric result of user code as an array, without copying where possible."""
     if type(value) is not np.ndarray:

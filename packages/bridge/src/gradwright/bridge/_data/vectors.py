@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._arrays import Array, Group, Like, to_array, to_tensor
+from .arrays import Array, Group, Like, to_array, to_tensor
 
 
 class Space:

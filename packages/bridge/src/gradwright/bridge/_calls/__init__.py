@@ -1,0 +1,1 @@
+"""One call of user code, from its arguments to its derivatives."""

@@ -1,0 +1,212 @@
+"""One call of user code: running it as a node, over a batch, and for its derivatives."""
+
+import math
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _torch_private as private
+from .._autograd.batching import loop, made_up_example
+from .._autograd.kernels import Layout, Point, Primal, Request
+from .._autograd.node import Guard, differentiating, run
+from .._data.arrays import CPU, Array, Group, Shape, inexact, zeros
+from .._data.vectors import Space, unit_vector
+from .binding import Binding
+from .errors import input_name, require_dense
+
+_MAX_KEPT_ENTRIES = 2**24  # of a Jacobian built to derive one mode from the other: 128 MiB
+
+
+class State:
+    """What one example's forward left for its derivatives, and what they share."""
+
+    __slots__ = ("cache", "lock", "saved")
+
+    def __init__(self) -> None:
+        self.saved: Any = None
+        self.cache: dict[Any, Any] = {}
+        self.lock = threading.RLock()
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        with self.lock:
+            if key not in self.cache:
+                self.cache[key] = compute()
+            return self.cache[key]
+
+
+class Call(Binding):
+    """The part of a call that does not depend on how the user wrote the derivatives.
+
+    A subclass gives `forward`, and `vjp`, `jvp` or both. The node keeps the call alive, so the
+    call must hold no tensor of the graph.
+    """
+
+    workers = 1
+    vjp_name = "vjp"  # what the user calls it
+    max_order: float = 1
+    reads_values = True  # whether derivatives need the inputs and outputs, or only the state
+    guards_keywords = True  # rules return gradients by position only
+    tracked = False  # whether a derivative may follow
+    ticketed = False  # whether each example has a state of its own; see `Point`
+    first_ticket = 0
+
+    state: State  # of a call without tickets
+    states: dict[int, State]
+
+    # What subclasses provide.
+
+    def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+        raise NotImplementedError
+
+    def vjp(
+        self,
+        state: State,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        cotangents: Group,
+        wanted: Sequence[bool],
+    ) -> Group:
+        """Return a gradient or None per input; by default, from one `jvp` per input entry."""
+        return transpose(
+            lambda basis: self.jvp(state, inputs, outputs, basis),
+            Space(self.input_likes, wanted),
+            Space(self.output_likes, self.inexact_outputs),
+            cotangents,
+            state,
+        )
+
+    def jvp(
+        self, state: State, inputs: Sequence[Tensor], outputs: Sequence[Tensor], tangents: Group
+    ) -> Group:
+        """Return a tangent or None per output; by default, from one `vjp` per output entry."""
+        wanted = [tangent is not None for tangent in tangents]
+        return transpose(
+            lambda basis: self.vjp(state, inputs, outputs, basis, wanted),
+            Space(self.output_likes, self.inexact_outputs),
+            Space(self.input_likes, wanted),
+            tangents,
+            state,
+        )
+
+    def quick_forward(self, args: Iterable[Array]) -> Any:
+        """Return the user's own result, for a call that takes the way of `quick.py`."""
+        raise NotImplementedError
+
+    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
+        """Return the user's own gradients, for such a call with one output."""
+        raise NotImplementedError
+
+    def higher_derivative(self, point: Point, request: Request) -> Group:
+        """Return one example's derivative of an order from 2 to `max_order`."""
+        raise NotImplementedError
+
+    def beyond_max_order(self) -> str:
+        """Return the error message for a derivative of too high an order."""
+        raise NotImplementedError
+
+    def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Run the call as a node of the graph, and return its outputs."""
+        for i, tensor in enumerate(inputs):
+            require_dense(self, i, tensor)
+        self.tracked = differentiating()
+        if self.arguments and self.arguments[1] and self.tracked and self.guards_keywords:
+            inputs = [self._guard_keyword(i, tensor) for i, tensor in enumerate(inputs)]
+        if private.transforms_active():
+            self.ticketed = True
+        outputs = run(Primal(self), inputs)
+        return outputs[:-1] if self.ticketed else outputs
+
+    def _guard_keyword(self, i: int, tensor: Tensor) -> Tensor:
+        if self.input_paths[i][0] == 0 or not inexact(tensor.dtype):
+            return tensor
+        message = (
+            f"`{self.name}` has no derivative with respect to {input_name(self, i)}, because it "
+            "was passed by keyword. Pass it by position, or detach it."
+        )
+        return run(Guard(message), [tensor])[0]
+
+    # What the kernels call.
+
+    def evaluate(self, inputs: Sequence[Tensor], batch: Shape) -> Sequence[Tensor]:
+        """Return the outputs, and then the ticket if the call has one."""
+        if not self.ticketed:
+            self.state = state = State()
+            outputs = self.forward(state, inputs)
+            self.output_likes = [(t.shape, t.dtype, t.device) for t in outputs]
+            return outputs
+        self.states = {}
+        first = self.first_ticket
+        ticket = torch.arange(first, first + math.prod(batch), device=CPU).reshape(batch)
+        outputs = self.forward_batch(inputs, ticket, batch)
+        self.output_likes = [(t.shape[len(batch) :], t.dtype, t.device) for t in outputs]
+        return [*outputs, ticket]
+
+    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+        if not batch:
+            return self.forward(self.state_of(ticket), inputs)
+        if 0 in batch:
+            outputs = self.forward(State(), made_up_example(inputs, batch))
+            return [output.new_zeros((*batch, *output.shape)) for output in outputs]
+        return loop(
+            lambda example: self.forward(self.state_of(example[-1]), example[:-1]),
+            [*inputs, ticket],
+            batch,
+            self.workers,
+            self.name,
+        )
+
+    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        """Return the wanted entries of a derivative."""
+        if 0 in batch:
+            return self.complete(layout, [None] * len(layout.wanted), batch)
+        if batch:
+            return loop(
+                lambda example: self.differentiate(layout, example, ()),
+                operands,
+                batch,
+                self.workers,
+                self.name,
+            )
+        point, request = layout.split(operands)
+        if request.order > 1:
+            return self.complete(layout, self.higher_derivative(point, request), ())
+        return self.complete(layout, self.first_derivative(point, request), ())
+
+    def first_derivative(self, point: Point, request: Request) -> Group:
+        state = self.state_of(point.ticket)
+        if request.cotangents is None:
+            return self.jvp(state, point.inputs, point.outputs, request.directions[0])
+        return self.vjp(state, point.inputs, point.outputs, request.cotangents, request.wanted)
+
+    def complete(self, layout: Layout, results: Group, batch: Shape) -> list[Tensor]:
+        """Select the wanted results. Zeros replace None, which could not carry a graph."""
+        likes = self.input_likes if layout.reverse else self.output_likes
+        return [
+            zeros(like, batch) if result is None else result.to(like[2], like[1])
+            for result, like, wanted in zip(results, likes, layout.wanted, strict=True)
+            if wanted
+        ]
+
+    def state_of(self, ticket: Tensor | int | None) -> State:
+        return self.state if ticket is None else self.states.setdefault(int(ticket), State())
+
+
+def transpose(
+    linear: Callable[[Group], Group], domain: Space, image: Space, vector: Group, state: State
+) -> Group:
+    """Apply the transpose of a linear map, which is evaluated on every basis vector."""
+
+    def row(i: int) -> Any:
+        return image.pack(linear(domain.unpack(unit_vector(domain.size, i))))
+
+    def matrix() -> Any:
+        return np.array([row(i) for i in range(domain.size)]).reshape(domain.size, image.size)
+
+    packed = image.pack(vector)
+    if domain.size * image.size > _MAX_KEPT_ENTRIES:
+        return domain.unpack(np.array([row(i) @ packed for i in range(domain.size)]))
+    return domain.unpack(state.once((tuple(domain.parts), tuple(image.parts)), matrix) @ packed)

@@ -1,0 +1,49 @@
+"""Naming the culprit in an error message."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._data import trees
+from .binding import BARE_PATHS, Binding
+
+
+def require_callable(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"`{name}` must be callable, but got {trees.describe(value)}.")
+
+
+def require_dense(call: Binding, i: int, t: Tensor) -> None:
+    if t.layout is not torch.strided or t.is_meta or t.is_nested or t.is_quantized:
+        kinds = {"meta": t.is_meta, "nested": t.is_nested, "quantized": t.is_quantized}
+        raise TypeError(
+            f"`{call.name}` got a {next((k for k in kinds if kinds[k]), 'sparse')} tensor for "
+            f"{input_name(call, i)}; expected a dense tensor that holds its values."
+        )
+
+
+def misfit(call: Binding, source: str, where: str, problem: Exception) -> RuntimeError:
+    return RuntimeError(f"For {where}, {source} of `{call.name}` returned {problem}.")
+
+
+def input_name(call: Binding, i: int) -> str:
+    by_keyword, key, *path = (0, i) if call.arguments is None else call.input_paths[i]
+    name = f"keyword `{key}`" if by_keyword else argument_name(call.signature, key)
+    return name + trees.subscripts(tuple(path))
+
+
+def output_name(call: Binding, i: int) -> str:
+    path = (call.output_paths or BARE_PATHS)[i]
+    return f"output{trees.subscripts(path)}" if path else "the output"
+
+
+def argument_name(signature: Callable[[], inspect.Signature], position: int) -> str:
+    try:
+        parameters = signature().parameters.values()
+    except (TypeError, ValueError):  # built-in functions may have no signature
+        return f"argument {position}"
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return f"argument {position}" + (f" (`{names[position]}`)" if position < len(names) else "")

@@ -1,0 +1,1 @@
+"""Tensors, arrays and the containers that hold them. Nothing here differentiates."""
