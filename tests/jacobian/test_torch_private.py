@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradwright.jacobian import _products, _proof
 from gradwright.jacobian import _torch_private as private
+from gradwright.jacobian._linalg import products as _products
+from gradwright.jacobian._ownership import proof as _proof
 from gradwright.jacobian.sites._registry import RULES
 
 

@@ -5,13 +5,13 @@ J is `[m, n]`.
 """
 
 from . import aggregation, sites
-from ._accumulate import TensorWithJac, accumulate_grads, accumulate_jacs
+from ._api.accumulate import TensorWithJac, accumulate_grads, accumulate_jacs
+from ._api.descent import aggregate_backward, jac_to_grad
+from ._api.explain import Explanation, Route, explain
+from ._api.gramians import gramian, row_norms
+from ._api.jacobians import backward, jac
+from ._api.multitask import mtl_backward
 from ._conflicts import Conflicts
-from ._descent import aggregate_backward, jac_to_grad
-from ._explain import Explanation, Route, explain
-from ._gramians import gramian, row_norms
-from ._jacobians import backward, jac
-from ._multitask import mtl_backward
 
 __all__ = [
     "Conflicts",

@@ -5,7 +5,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from .._products import piece_size
+from .._linalg.products import piece_size
 from ._base import ColumnAggregator, GramianAggregator
 from ._options import Check, integer
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._outer import Outer, form_all
-from .._products import piece_size
+from .._linalg.outer import Outer, form_all
+from .._linalg.products import piece_size
 from ._normalization import channel_sums
 from ._registry import Arrange, Site, Use, register_rule
 

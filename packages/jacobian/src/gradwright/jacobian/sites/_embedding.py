@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._outer import Outer
+from .._linalg.outer import Outer
 from .._torch_private import UnreadableNodeError
 from ._registry import Arrange, Site, Use, register_rule
 

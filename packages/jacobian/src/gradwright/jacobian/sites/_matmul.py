@@ -6,7 +6,7 @@ that of a is `Σ_c g[:, c] ⊗ b[:, c]` over its columns.
 
 from torch import Tensor
 
-from .._outer import Outer
+from .._linalg.outer import Outer
 from ._broadcast import broadcast_use, scaled
 from ._registry import Arrange, Site, Use, register_rule
 

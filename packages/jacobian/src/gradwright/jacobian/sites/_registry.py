@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from .. import _torch_private as private
-from .._graph import Graph
-from .._outer import Outer
+from .._graph.graph import Graph, is_plain
+from .._linalg.outer import Outer
 
 Arrange = Callable[[Tensor], Tensor]
 
@@ -50,14 +49,6 @@ class Site:
                     )
             self._saved[name] = value
         return self._saved[name]
-
-
-def is_plain(tensor: Tensor) -> bool:
-    return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_complex())
-    )
 
 
 @dataclass(frozen=True)

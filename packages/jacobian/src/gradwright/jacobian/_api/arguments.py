@@ -1,0 +1,141 @@
+"""Checks on what callers pass, all made before anything is computed or written."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_private as private
+from .._graph.graph import Graph
+
+Tensors = Tensor | Iterable[Tensor]
+
+
+class NoGradientError(RuntimeError, ValueError):
+    """A tensor is outside autograd. torch calls that a RuntimeError, and TorchJD a ValueError."""
+
+
+def tensor_list(value: Tensors, name: str) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, Iterable):
+        raise TypeError(
+            f"`{name}` must be a tensor or an iterable of tensors, but is {type(value).__name__}."
+        )
+    tensors = list(value)
+    for at, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"`{name}[{at}]` must be a tensor, but is {type(tensor).__name__}.")
+    return tensors
+
+
+def unique(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return list({id(tensor): tensor for tensor in tensors}.values())
+
+
+def trainable(value: Tensors, name: str) -> list[Tensor]:
+    """Return the tensors that are not frozen, each once."""
+    return unique(tensor for tensor in tensor_list(value, name) if tensor.requires_grad)
+
+
+def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Tensor]:
+    outputs = tensor_list(value, name)
+    if torch.is_inference_mode_enabled():
+        raise RuntimeError(f"`{name}` cannot be differentiated inside torch.inference_mode().")
+    if not outputs:
+        raise ValueError(f"`{name}` must hold at least one tensor, but is empty.")
+    if len(unique(outputs)) < len(outputs):
+        raise ValueError(f"`{name}` must hold each tensor once, but repeats one.")
+    for at, output in enumerate(outputs):
+        if not output.requires_grad:
+            raise NoGradientError(
+                f"`{name}[{at}]` must require grad, but does not: it is detached, was computed "
+                "under no_grad, or depends on frozen tensors only."
+            )
+        if real and output.is_complex():
+            raise ValueError(
+                f"`{name}[{at}]` must be real, but is {output.dtype}. Use torch.view_as_real."
+            )
+    return outputs
+
+
+def checked_cotangents(
+    value: Tensors, name: str, outputs: Sequence[Tensor], outputs_name: str, *, batched: bool
+) -> list[Tensor]:
+    """Return one cotangent for each output; if `batched`, with a leading dimension of rows."""
+    cotangents = tensor_list(value, name)
+    if len(cotangents) != len(outputs):
+        raise ValueError(
+            f"`{name}` must have the same length as `{outputs_name}`, {len(outputs)}, but has "
+            f"{len(cotangents)}."
+        )
+    for at, (cotangent, output) in enumerate(zip(cotangents, outputs, strict=True)):
+        if cotangent.ndim < batched or cotangent.shape[batched:] != output.shape:
+            expected = ", ".join(["m"] * batched + [*map(str, output.shape)])
+            raise ValueError(
+                f"Shape mismatch: `{name}[{at}]` must have shape ({expected}) to go with "
+                f"`{outputs_name}[{at}]`, but has {tuple(cotangent.shape)}."
+            )
+        if cotangent.is_complex() != output.is_complex():
+            raise ValueError(f"`{name}[{at}]` must be {output.dtype}, but is {cotangent.dtype}.")
+    if batched:
+        check_same_rows(cotangents, name)
+    return [c.detach().to(output) for c, output in zip(cotangents, outputs, strict=True)]
+
+
+def check_same_rows(jacobians: Sequence[Tensor], name: str) -> None:
+    if len(counts := {len(jacobian) for jacobian in jacobians}) > 1:
+        raise ValueError(
+            f"All Jacobians in `{name}` must have the same number of rows, but have "
+            f"{sorted(counts)}."
+        )
+
+
+def parameters_or(value: Tensors | None, graph: Graph) -> list[Tensor]:
+    """Return the trainable `inputs`, by default the graph's `nn.Parameter` leaves."""
+    if value is None:
+        inputs = [leaf for leaf in graph.leaves() if isinstance(leaf, nn.Parameter)]
+        if not inputs:
+            raise ValueError(
+                "`inputs` defaults to the trainable nn.Parameter leaves of the graph, but it has "
+                "none. Pass the tensors to differentiate as `inputs`."
+            )
+        return list(inputs)
+    if not (given := trainable(value, "inputs")):
+        raise ValueError(
+            "`inputs` must hold a tensor that requires grad, but is empty or all frozen. Note that "
+            "`model.parameters()` can be iterated only once."
+        )
+    return given
+
+
+def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
+    inputs = list(inputs)
+    sharded = any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs)
+    sharded = sharded or private.gathered_by_fsdp2(inputs)
+    if sharded or (graph is not None and graph.contains(private.FSDP2)):
+        raise RuntimeError(
+            "FSDP2 (fully_shard) and DTensor parameters are not supported: the graph's tensors "
+            "are not the ones that the optimiser holds. Use a plain or a DDP-wrapped model."
+        )
+
+
+def check_options(method: str, chunk_size: int | None = None) -> None:
+    if method not in ("auto", "loop"):
+        raise ValueError(f'`method` must be "auto" or "loop", but is {method!r}.')
+    if chunk_size is not None and not (isinstance(chunk_size, Integral) and chunk_size > 0):
+        raise ValueError(
+            f"`parallel_chunk_size` must be None or a positive integer, but is {chunk_size!r}."
+        )
+
+
+def checked_loss_scale(value: float | Tensor) -> float:
+    try:
+        scale = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        scale = torch.nan
+    if not (math.isfinite(scale) and scale > 0):
+        raise ValueError(f"`loss_scale` must be a positive finite number, but is {value!r}.")
+    return scale

@@ -1,0 +1,1 @@
+"""From a graph and its objectives to the Jacobian's rows."""

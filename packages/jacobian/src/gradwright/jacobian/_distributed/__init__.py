@@ -1,0 +1,1 @@
+"""Jacobians whose rows are spread over the ranks of a job."""

@@ -1,0 +1,1 @@
+"""Reading the autograd graph, and running passes over it."""

@@ -1,0 +1,1 @@
+"""Finding out which objective each sample or token belongs to."""

@@ -1,0 +1,115 @@
+"""Applying an aggregator to a Jacobian, showing it no more than it needs."""
+
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_private as private
+from .._linalg.matrix import Jacobian
+from ._base import ColumnAggregator, GramianAggregator, NormAggregator
+
+AnyAggregator = Callable[[Tensor], Tensor]
+
+
+class Needs(enum.Enum):
+    NORMS = enum.auto()
+    GRAMIAN = enum.auto()
+    MATRIX = enum.auto()
+
+
+class Update(NamedTuple):
+    gradients: list[Tensor]
+    weights: Tensor | None
+    gramian: Tensor | None
+
+
+def needs(aggregator: AnyAggregator) -> Needs:
+    if isinstance(aggregator, type) or not callable(aggregator):
+        raise TypeError(
+            "`aggregator` must be an instance such as UPGrad(), or a function from [m, n] to [n], "
+            f"but is {aggregator!r}."
+        )
+    # A hook or an overridden method expects to be called with what it was written for.
+    if isinstance(aggregator, nn.Module) and private.has_forward_hooks(aggregator):
+        return Needs.MATRIX
+    if isinstance(aggregator, ColumnAggregator):
+        return Needs.MATRIX
+    if isinstance(aggregator, GramianAggregator) and not _inherits(
+        aggregator, GramianAggregator, "forward"
+    ):
+        return Needs.MATRIX
+    if _inherits(aggregator, NormAggregator, "weights", "solve"):
+        return Needs.NORMS
+    return Needs.GRAMIAN if callable(getattr(aggregator, "weights", None)) else Needs.MATRIX
+
+
+def works_by_column(aggregator: AnyAggregator) -> bool:
+    """Tell whether `aggregator.columns` does all that calling the aggregator would."""
+    return (
+        isinstance(aggregator, ColumnAggregator)
+        and _inherits(aggregator, ColumnAggregator, "forward")
+        and not private.has_forward_hooks(aggregator)
+    )
+
+
+def _inherits(aggregator: AnyAggregator, base: type, *methods: str) -> bool:
+    return isinstance(aggregator, base) and all(
+        getattr(getattr(aggregator, name), "__func__", None) is getattr(base, name)
+        for name in methods
+    )
+
+
+def discards_rows(aggregator: AnyAggregator) -> bool:
+    return bool(getattr(aggregator, "discards_rows", False))
+
+
+def aggregate(
+    jacobian: Jacobian, aggregator: AnyAggregator, scale: float, *, report: bool
+) -> Update:
+    """Aggregate `jacobian / scale`, and return `scale` times the result."""
+    need = needs(aggregator)
+    gramian = jacobian.gramian() / scale**2 if report or need is Needs.GRAMIAN else None
+    if need is Needs.MATRIX:
+        vector, weights = from_matrix(aggregator, jacobian.matrix(), scale)
+        return Update(jacobian.split(vector), weights, gramian)
+    if gramian is None:
+        weights = from_norms(aggregator, jacobian.squared_norms().sqrt() / scale)
+    else:
+        weights = from_gramian(aggregator, gramian)
+    gradients = jacobian.combine(weights, skip_unweighted=discards_rows(aggregator))
+    return Update(gradients, weights, gramian)
+
+
+def from_matrix(
+    aggregator: AnyAggregator, matrix: Tensor, scale: float
+) -> tuple[Tensor, Tensor | None]:
+    """Return the scaled aggregate and the weights, if any. `matrix` is overwritten."""
+    width = matrix.shape[1]
+    vector = _checked(aggregator(matrix if scale == 1 else matrix.div_(scale)), width, "column")
+    weights = aggregator.latest_weights if isinstance(aggregator, GramianAggregator) else None
+    return vector.to(matrix) * scale, weights
+
+
+def from_gramian(aggregator: Any, gramian: Tensor) -> Tensor:
+    return _checked(aggregator.weights(gramian), len(gramian), "row").to(gramian)
+
+
+def from_norms(aggregator: AnyAggregator, norms: Tensor) -> Tensor:
+    assert isinstance(aggregator, NormAggregator)
+    aggregator.check_rows(len(norms))
+    if not norms.isfinite().all():
+        return torch.full_like(norms, torch.nan)
+    return _checked(aggregator.solve_from_norms(norms.cpu()), len(norms), "row").to(norms)
+
+
+def _checked(result: object, length: int, per: str) -> Tensor:
+    if not isinstance(result, Tensor) or result.shape != (length,):
+        came = f"shape {tuple(result.shape)}" if isinstance(result, Tensor) else repr(result)
+        raise ValueError(
+            f"`aggregator` must return a tensor of shape ({length},), one entry for each {per} of "
+            f"the Jacobian, but returned {came}."
+        )
+    return result
