@@ -23,7 +23,7 @@ def network(x, activation=None):
 
 
 def hessian_trace(function, x):
-    rows = [torch.autograd.functional.hessian(lambda p: function(p).sum(), p, True) for p in x]
+    rows = [torch.autograd.functional.hessian(lambda p: function(p[None]).sum(), p, True) for p in x]
     return torch.stack([row.trace() for row in rows])
 
 
@@ -75,7 +75,7 @@ def test_vanishing_derivatives_are_exact_zeros_without_a_warning(x, name):
     "activation",
     [
         *(nn.Tanh(), nn.Sigmoid(), nn.Softplus(), nn.GELU(), nn.SiLU(), nn.ELU(), nn.LeakyReLU()),
-        *(nn.LayerNorm(4), nn.Mish(), nn.Softmax(-1)),
+        *(nn.GroupNorm(1, 4), nn.Mish(), nn.Softmax(-1)),
     ],
     ids=lambda module: type(module).__name__,
 )

@@ -1,7 +1,7 @@
 """A tolerant `autograd.grad` that explains itself."""
 
 from ._constants import DisconnectedGradientWarning
-from ._derivatives import check_pointwise, derivative, divergence, hvp, laplacian
+from ._derivatives import check_pointwise, curl, derivative, divergence, hessian, hvp, jacobian, laplacian
 from ._diagnosis import Diagnosis, Reason
 from ._explain import explain
 from ._grad import grad
@@ -12,11 +12,14 @@ __all__ = [
     "DisconnectedGradientWarning",
     "Reason",
     "check_pointwise",
+    "curl",
     "derivative",
     "divergence",
     "explain",
     "grad",
+    "hessian",
     "hvp",
+    "jacobian",
     "laplacian",
     "norm",
     "piecewise",

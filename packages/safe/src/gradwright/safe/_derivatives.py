@@ -1,149 +1,144 @@
-"""Higher derivatives that are zero, not an error, where they vanish identically."""
+"""Higher derivatives and vector calculus that are zero, not an error, where they vanish."""
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from ._arguments import as_list, check_tensor, input_list, input_names
-from ._constants import DisconnectedGradientWarning, is_constant, vet_constants
-from ._diagnosis import Reason
-from ._explain import generic_cotangent
-from ._graph import Graph, depends_on, edge_of, has_graph, notes_on, recording, walk
+from ._graph import recording
 from ._passes import Pullback
-from ._structure import diagnose_structure
+from ._points import (
+    MIXING_CAUSES,
+    Dims,
+    batch_of,
+    check_coordinates,
+    columns_of,
+    influenced_point,
+    warn_if_mixed,
+)
+from ._torch_private import in_transform
+from ._vanishing import finished, vet
 
 # On a CPU, batching more points times coordinates than this spills the cache and gets slower.
 _CPU_BATCH = 8192
 # With two coordinates and fewer points than this, batching saves less than checking for it costs.
 _FEW_POINTS = 512
 
-_DERIVATIVE_OF = "gradwright.safe.derivative_of"
-_MAY_BE_ZERO = (Reason.NOT_IN_GRAPH, Reason.NO_GRAD, Reason.INFERENCE_MODE)
+
+class _Field:
+    """Real `values` at the points `x`, whose shapes both begin with `batch`.
+
+    Below, `d` counts the chosen `columns` of `x`, and the `k` components of the values are
+    flattened. A field made by `gradients` has the field that it came from as its `source`.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        x: Tensor,
+        batch: torch.Size,
+        columns: list[int],
+        batched: bool,
+        source: Pullback | None = None,
+    ) -> None:
+        self.values, self.x, self.batch = values, x, batch
+        self.columns, self.batched = columns, batched
+        self.k = values.shape[len(batch) :].numel()
+        self.pull_back = Pullback([values], [x], source)
+
+    def _one_hots(self) -> Tensor:
+        """`[k, *values.shape]`: for each component, a cotangent that picks it at every point."""
+        basis = torch.eye(self.k, dtype=self.values.dtype, device=self.values.device)
+        components = self.values.shape[len(self.batch) :]
+        basis = basis.view(self.k, *[1] * len(self.batch), *components)
+        return basis.expand(self.k, *self.values.shape)
+
+    def _gradient(self, one_hot: Tensor, create_graph: bool) -> Tensor:
+        (gradient,) = self.pull_back([one_hot], create_graph)
+        if self.x.shape == self.batch:
+            return gradient.unsqueeze(-1)
+        is_whole = self.columns == list(range(self.x.shape[-1]))
+        return gradient if is_whole else torch.stack([gradient[..., c] for c in self.columns], -1)
+
+    def gradients(self) -> Iterator["_Field"]:
+        """The gradient of each component in turn, as a field of `d` components."""
+        for one_hot in self._one_hots():
+            gradient = self._gradient(one_hot, create_graph=True)
+            yield _Field(gradient, self.x, self.batch, self.columns, self.batched, self.pull_back)
+
+    def _batched_rows(self, create_graph: bool) -> Tensor | None:
+        """`[k, *batch, d]` from one vmapped pass. Only an optimisation: None if it cannot serve."""
+        k, points = self.k, self.batch.numel()
+        pays = points > 0 and (k > 2 or (k == 2 and points >= _FEW_POINTS))
+        if self.batched and pays and self.pull_back.can_batch():
+            chunk_size = max(4, _CPU_BATCH // points) if self.x.is_cpu else k
+            rows = torch.vmap(
+                lambda one_hot: self._gradient(one_hot, create_graph),
+                chunk_size=chunk_size if chunk_size < k else None,
+            )
+            # A hook may need real tensors. The loop raises any error that is not about batching.
+            with suppress(RuntimeError):
+                return rows(self._one_hots())  # type: ignore[no-any-return]
+        return None
+
+    def jacobian(self, create_graph: bool) -> Tensor:
+        """`[*batch, k, d]`."""
+        if (rows := self._batched_rows(create_graph)) is not None:
+            return rows.movedim(0, -2)
+        return self.stacked([self._gradient(e, create_graph) for e in self._one_hots()], 1)
+
+    def diagonal(self, create_graph: bool) -> Tensor:
+        """`[*batch, k]`: component `i` differentiated by column `i % d`."""
+        d = len(self.columns)
+        if self.k and (rows := self._batched_rows(create_graph)) is not None:
+            blocks = rows.unflatten(0, (-1, d)).diagonal(dim1=1, dim2=-1)
+            return blocks.movedim(0, -2).flatten(-2)
+        one_hots = enumerate(self._one_hots())
+        return self.stacked([self._gradient(e, create_graph)[..., i % d] for i, e in one_hots], 0)
+
+    def stacked(self, parts: list[Tensor], coordinate_axes: int) -> Tensor:
+        """One part for each component, `[*batch, d, ...]`, joined as `[*batch, k, d, ...]`."""
+        if not parts:
+            return self.x.new_zeros(*self.batch, 0, *[len(self.columns)] * coordinate_axes)
+        axis = len(self.batch)
+        return parts[0].unsqueeze(axis) if len(parts) == 1 else torch.stack(parts, axis)
 
 
-def _differentiated_edges(graph: Graph) -> set[tuple[Node | None, int]]:
-    """The edges in the graphs of the tensors that the derivatives in `graph` were taken of."""
-    edges: set[tuple[Node | None, int]] = set()
-    seen: set[Node] = set()
-    nodes = graph.nodes
-    while nodes:
-        sources = [source for node in nodes for source in notes_on(node).get(_DERIVATIVE_OF, ())]
-        nodes = set(walk(sources, stop_at=seen.__contains__))
-        seen |= nodes
-        edges.update(edge for node in nodes for edge in node.next_functions)
-    return edges
+def _columns(x: Tensor, batch: torch.Size, dims: Dims) -> list[int]:
+    return columns_of(dims, 1 if x.shape == batch else x.shape[-1])
 
 
-def _vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool) -> None:
-    """Object unless the first derivative exists. Only after that is "no graph" a proof of zero."""
-    if len(inputs) == 1 and depends_on(y, edge_of(inputs[0])):
-        return
-    graph = Graph([y])
-    found = (diagnose_structure(n, x, [y], graph) for n, x in zip(names, inputs, strict=True))
-    absent = [(problem, x) for problem, x in zip(found, inputs, strict=True) if problem]
-    if not absent:
-        return
-    earlier = _differentiated_edges(graph)
-    problems = [problem for problem, x in absent if edge_of(x) not in earlier]
-    disconnected = bool(problems) and len(problems) == len(inputs)
-    errors = [p for p in problems if p.reason not in _MAY_BE_ZERO or (strict and disconnected)]
-    if errors:
-        raise RuntimeError("\n".join(["there is no derivative for", *map(str, errors)]))
-    if not has_graph(y):
-        vet_constants([y], stacklevel=3)
-    elif disconnected and not is_constant(y):
-        warnings.warn(f"returning zeros; {problems[0]}", DisconnectedGradientWarning, stacklevel=3)
-
-
-def _finished(result: Tensor, y: Tensor, x: Tensor, create_graph: bool) -> Tensor:
-    """Mark `result` as a derivative of `y`, so that it is no mistake if a variable dropped out."""
-    if not create_graph:
-        return result.detach()
-    if result.grad_fn is None:
-        # A graph lets backward() work. A sum of no elements is zero, even if `x` holds NaN.
-        result = result + x.flatten()[:0].sum().real
-    # The node of a copy owns the graph of `y`, as a custom Function's own node object may not.
-    source = y.clone().grad_fn
-    if result.grad_fn is not None and source is not None:
-        notes_on(result.grad_fn).setdefault(_DERIVATIVE_OF, []).append(source)
-    return result
-
-
-def _as_points(y: Tensor, x: Tensor) -> torch.Size:
-    """Check that `y` is one value per point of `x`, and return the shape of the batch of points."""
-    _check_coordinates(x)
-    check_tensor(y, "y")
-    for batch in [x.shape, x.shape[:-1]] if x.ndim <= 1 else [x.shape[:-1]]:
-        if y.shape in (batch, (*batch, 1)):
-            return batch
-    raise ValueError(
-        f"`y` must hold one value per point, shape [N] or [N, 1] for `x` of shape [N, d], got "
-        f"{tuple(y.shape)} for {tuple(x.shape)}; take the components of a vector one at a time"
-    )
-
-
-def _check_coordinates(x: Tensor) -> None:
-    check_tensor(x, "x")
-    if x.is_complex():
-        raise TypeError(f"`x` must be real, got {x.dtype}")
-
-
-def _by_parts(operator: Callable[[Tensor], Tensor], y: Tensor) -> Tensor:
-    """A backward pass from a complex `y` would give the derivative of its real part only."""
-    return torch.complex(operator(y.real), operator(y.imag)) if y.is_complex() else operator(y)
-
-
-def _gradient(y: Tensor, x: Tensor, create_graph: bool) -> Tensor:
-    return Pullback([y], [x])([torch.ones_like(y)], create_graph)[0]
-
-
-def _diagonal(
-    v: Tensor, x: Tensor, create_graph: bool, batched: bool, source: Pullback | None = None
+def _apply(
+    operator: Callable[[_Field], Tensor],
+    y: Tensor,
+    x: Tensor,
+    batch: torch.Size,
+    columns: list[int],
+    create_graph: bool,
+    strict: bool,
+    batched: bool,
 ) -> Tensor:
-    """`dv_i / dx_i` at every point, for `v` and `x` of shape `[..., d]`."""
-    d = x.shape[-1]
-    if x.numel() == 0:
-        return torch.zeros_like(x)
-    pull_back = Pullback([v], [x], source)
-    basis = torch.eye(d, dtype=v.dtype, device=v.device)
-    one_hots = basis.view(d, *[1] * (v.ndim - 1), d).expand(d, *v.shape)
-    pays = d > 2 or (d == 2 and x.numel() >= d * _FEW_POINTS)
-    if batched and pays and pull_back.can_batch():
-        chunk_size = max(4, _CPU_BATCH * d // x.numel()) if x.is_cpu else d
-        row = torch.vmap(
-            lambda one_hot: pull_back([one_hot], create_graph)[0],
-            chunk_size=chunk_size if chunk_size < d else None,
-        )
-        # A hook may need real tensors. The loop raises any error that is not about batching.
-        with suppress(RuntimeError):
-            rows: Tensor = row(one_hots)
-            return rows.diagonal(dim1=0, dim2=-1)
-    return torch.stack([pull_back([one_hots[i]], create_graph)[0][..., i] for i in range(d)], -1)
+    """Check that `y` can be differentiated point by point, and apply the linear `operator`."""
+    vet(y, ["x"], [x], strict, stacklevel=3)
+    with recording():
+        # A backward pass from a complex `y` would give the derivative of its real part only.
+        results = []
+        for part in (y.real, y.imag) if y.is_complex() else (y,):
+            field = _Field(part, x, batch, columns, batched)
+            field.pull_back.refuse_wrong_ops()
+            if not in_transform():
+                warn_if_mixed(field.pull_back, part, batch, stacklevel=3)
+            results.append(operator(field))
+        result = torch.complex(*results) if y.is_complex() else results[0]
+        return finished(result, y, x, create_graph)
 
 
-def _derivative(y: Tensor, x: Tensor, order: int, create_graph: bool, batched: bool) -> Tensor:
-    """`x` is `[..., d]` if it has more elements than `y`, and one coordinate per point if not."""
-    pull_back = Pullback([y], [x])
-    (first,) = pull_back([torch.ones_like(y)], create_graph or order > 1)
-    if order == 1 or x.numel() == 0:
-        return first
-    one_coordinate = x.numel() == y.numel()
-    if order == 2 and not one_coordinate:
-        return _diagonal(first, x, create_graph, batched, pull_back)
-
-    def along(index: tuple[object, ...]) -> Tensor:
-        column = first
-        for remaining in reversed(range(order - 1)):
-            column = _gradient(column[index], x, create_graph or remaining > 0)  # type: ignore[index]
-        return column[index]  # type: ignore[index]
-
-    if one_coordinate:
-        return along((...,))
-    return torch.stack([along((..., i)) for i in range(x.shape[-1])], -1)
+def _components(y: Tensor, batch: torch.Size) -> tuple[int, ...]:
+    """The shape of one point's value, in which a lone component counts as a scalar."""
+    shape = tuple(y.shape[len(batch) :])
+    return () if shape == (1,) else shape
 
 
 def derivative(
@@ -179,50 +174,161 @@ def derivative(
     Warns:
         DisconnectedGradientWarning: If `y` has a graph without `x` in it, or has none while grad
             mode is off.
+        UserWarning: If the graph shows that the points are not independent.
     """
-    _as_points(y, x)
+    batch = batch_of(y, x, scalar=True)
     if not isinstance(order, int) or isinstance(order, bool):
         raise TypeError(f"`order` must be an integer, got {type(order).__name__}")
     if order < 1:
         raise ValueError(f"`order` must be at least 1, got {order}")
-    _vet(y, ["x"], [x], strict)
-    with recording():
-        result = _by_parts(lambda part: _derivative(part, x, order, create_graph, batched), y)
-        return _finished(result, y, x, create_graph)
+
+    def along(first: Tensor, column: int) -> Tensor:
+        values = first[..., column]
+        for remaining in reversed(range(order - 1)):
+            field = _Field(values, x, batch, [column], batched)
+            values = field.diagonal(create_graph or remaining > 0)[..., 0]
+        return values
+
+    def operator(field: _Field) -> Tensor:
+        if order == 1 or x.numel() == 0:
+            return field.pull_back([torch.ones_like(field.values)], create_graph)[0]
+        (first,) = field.gradients()
+        if order == 2:
+            return first.diagonal(create_graph).reshape(x.shape)
+        return torch.stack([along(first.values, i) for i in field.columns], -1).reshape(x.shape)
+
+    return _apply(operator, y, x, batch, _columns(x, batch, None), create_graph, strict, batched)
+
+
+def jacobian(
+    y: Tensor,
+    x: Tensor,
+    *,
+    dims: Dims = None,
+    create_graph: bool = True,
+    strict: bool = False,
+    batched: bool = True,
+) -> Tensor:
+    """Return `dy_j / dx_i` at every point: `[N, k, d]` for `y` `[N, k]`, and `[N, d]` for `[N]`.
+
+    `dims` lists the columns of `x` to differentiate by, in order; by default, all. The other
+    arguments, and the need for independent points, are those of `derivative`.
+    """
+    batch = batch_of(y, x)
+    columns = _columns(x, batch, dims)
+
+    def operator(field: _Field) -> Tensor:
+        return field.jacobian(create_graph).reshape(*y.shape, len(columns))
+
+    return _apply(operator, y, x, batch, columns, create_graph, strict, batched)
+
+
+def hessian(
+    y: Tensor,
+    x: Tensor,
+    *,
+    dims: Dims = None,
+    create_graph: bool = True,
+    strict: bool = False,
+    batched: bool = True,
+) -> Tensor:
+    """Return `d²y / dx_i dx_j` at every point: `[N, d, d]`, or `[N, k, d, d]` for k > 1 fields.
+
+    The arguments are those of `jacobian`.
+    """
+    batch = batch_of(y, x)
+    columns = _columns(x, batch, dims)
+
+    def operator(field: _Field) -> Tensor:
+        blocks = field.stacked([first.jacobian(create_graph) for first in field.gradients()], 2)
+        return blocks.reshape(*batch, *_components(y, batch), len(columns), len(columns))
+
+    return _apply(operator, y, x, batch, columns, create_graph, strict, batched)
 
 
 def laplacian(
-    y: Tensor, x: Tensor, *, create_graph: bool = True, strict: bool = False, batched: bool = True
+    y: Tensor,
+    x: Tensor,
+    *,
+    dims: Dims = None,
+    create_graph: bool = True,
+    strict: bool = False,
+    batched: bool = True,
 ) -> Tensor:
-    """Return `Σ_i d²y / dx_i²` at every point, `[N]`. The arguments are those of `derivative`."""
-    batch = _as_points(y, x)
-    _vet(y, ["x"], [x], strict)
-    with recording():
-        result = _by_parts(lambda part: _derivative(part, x, 2, create_graph, batched), y)
-        return _finished(result if x.shape == batch else result.sum(-1), y, x, create_graph)
+    """Return `Σ_i d²y / dx_i²` at every point: `[N]`, or `[N, k]` for k > 1 fields.
+
+    The arguments are those of `jacobian`. `forward_laplacian` is faster for most networks.
+    """
+    batch = batch_of(y, x)
+
+    def operator(field: _Field) -> Tensor:
+        sums = [first.diagonal(create_graph).sum(-1) for first in field.gradients()]
+        return field.stacked(sums, 0).reshape((*batch, *_components(y, batch)))
+
+    return _apply(operator, y, x, batch, _columns(x, batch, dims), create_graph, strict, batched)
 
 
 def divergence(
-    v: Tensor, x: Tensor, *, create_graph: bool = True, strict: bool = False, batched: bool = True
+    v: Tensor,
+    x: Tensor,
+    *,
+    dims: Dims = None,
+    create_graph: bool = True,
+    strict: bool = False,
+    batched: bool = True,
 ) -> Tensor:
     """Return `Σ_i dv_i / dx_i` at every point, `[N]`.
 
-    The field `v` has the shape of `x`: `[N, d]`, or `[N]` in one dimension. The other arguments,
-    and the need for independent points, are those of `derivative`.
+    The field `v` is `[N, d]`, with one component for each of `dims`, or `[N]` in one dimension. For
+    `[N, k, d]` the result is `[N, k]`. The other arguments are those of `jacobian`.
     """
-    _check_coordinates(x)
+    check_coordinates(x)
     check_tensor(v, "v")
-    if v.shape != x.shape:
-        raise ValueError(f"`v` must have the shape of `x`, {tuple(x.shape)}, got {tuple(v.shape)}")
-    _vet(v, ["x"], [x], strict)
+    batch = x.shape if x.ndim <= 1 else x.shape[:-1]
+    columns = _columns(x, batch, dims)
+    d = len(columns)
+    components = v.shape[len(batch) :] or (1,)
+    if v.shape[: len(batch)] != batch or components[-1] != d:
+        expected = f"the shape of `x`, {tuple(x.shape)}"
+        if dims is not None:
+            expected = f"one component for each of `dims`, shape {(*batch, d)}"
+        raise ValueError(f"`v` must have {expected}, got {tuple(v.shape)}")
 
-    def real_divergence(field: Tensor) -> Tensor:
-        if x.ndim <= 1:
-            return _gradient(field, x, create_graph)
-        return _diagonal(field, x, create_graph, batched).sum(-1)
+    def operator(field: _Field) -> Tensor:
+        return field.diagonal(create_graph).reshape(*batch, *components).sum(-1)
 
-    with recording():
-        return _finished(_by_parts(real_divergence, v), v, x, create_graph)
+    return _apply(operator, v, x, batch, columns, create_graph, strict, batched)
+
+
+def curl(
+    v: Tensor,
+    x: Tensor,
+    *,
+    dims: Dims = None,
+    create_graph: bool = True,
+    strict: bool = False,
+    batched: bool = True,
+) -> Tensor:
+    """Return the curl of `v` at every point: `[N, 3]`, or `[N]` in two dimensions.
+
+    `v` has one component for each of `dims`. The other arguments are those of `jacobian`.
+    """
+    batch = batch_of(v, x, name="v")
+    columns = _columns(x, batch, dims)
+    if len(columns) not in (2, 3) or v.shape != (*batch, len(columns)):
+        raise ValueError(
+            "curl needs 2 or 3 dimensions of space and as many components, got `v` of shape "
+            f"{tuple(v.shape)} and {len(columns)} columns of `x`; choose the columns with `dims`"
+        )
+
+    def operator(field: _Field) -> Tensor:
+        slopes = field.jacobian(create_graph)
+        twist = slopes - slopes.mT
+        if len(columns) == 2:
+            return twist[..., 1, 0]
+        return torch.stack([twist[..., 2, 1], twist[..., 0, 2], twist[..., 1, 0]], -1)
+
+    return _apply(operator, v, x, batch, columns, create_graph, strict, batched)
 
 
 def hvp(
@@ -264,11 +370,13 @@ def hvp(
             )
     if not inputs:
         return []
-    _vet(y, names, inputs, strict)
+    vet(y, names, inputs, strict, stacklevel=2)
     with recording():
-        gradients = Pullback([y], inputs)([torch.ones_like(y)], create_graph=True)
+        pull_back = Pullback([y], inputs)
+        pull_back.refuse_wrong_ops()
+        gradients = pull_back([torch.ones_like(y)], create_graph=True)
         products = Pullback([g.to_dense() for g in gradients], inputs)(vectors, create_graph)
-        return [_finished(p, y, x, create_graph) for p, x in zip(products, inputs, strict=True)]
+        return [finished(p, y, x, create_graph) for p, x in zip(products, inputs, strict=True)]
 
 
 def _in_order(vectors: object, keys: Sequence[object]) -> list[Tensor]:
@@ -302,25 +410,15 @@ def check_pointwise(y: Tensor, x: Tensor) -> None:
             "`y` and `x` must have the same number of points along their first dimension, got "
             f"shapes {tuple(y.shape)} and {tuple(x.shape)}"
         )
-    _vet(y, ["x"], [x], strict=False)
-    if x.numel() == 0:
+    vet(y, ["x"], [x], strict=False, stacklevel=2)
+    if x.numel() == 0 or len(x) == 1:
         return
     if not y.isfinite().all():  # A NaN in the backward pass would hide every leak.
         raise ValueError("`y` must be finite for the check to tell anything, got NaN or inf")
-    pull_back = Pullback([y], [x])
-    weights = generic_cotangent(y, torch.Generator().manual_seed(0))
-    index = torch.arange(len(x), device=y.device)
-    # Two points differ in some bit of their index, so one of these halves separates them.
-    for bit in range((len(x) - 1).bit_length()):
-        for half in ((index >> bit) & 1 == side for side in (0, 1)):
-            cotangent = weights * half.view(-1, *[1] * (y.ndim - 1))
-            gradient = pull_back([cotangent], create_graph=False)[0].reshape(len(x), -1)
-            # NaN here is a zero cotangent times the point's own infinite derivative.
-            leaks = (gradient.abs() > 0).any(1) & ~half.to(x.device)
-            if leaks.any():
-                raise RuntimeError(
-                    f"the points are not independent: `x[{int(leaks.nonzero()[0])}]` influences "
-                    "`y` at other points, so a pointwise derivative would include their terms. "
-                    "Look for BatchNorm in training mode, or a statistic or attention across the "
-                    "batch."
-                )
+    # Two points differ in some bit of their index.
+    point = influenced_point(Pullback([y], [x]), y, bits=range((len(x) - 1).bit_length()))
+    if point is not None:
+        raise RuntimeError(
+            f"the points are not independent: `x[{point}]` influences `y` at other points, so a "
+            f"pointwise derivative would include their terms. {MIXING_CAUSES}"
+        )

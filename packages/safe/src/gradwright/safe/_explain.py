@@ -64,8 +64,8 @@ def diagnose(
         group = groups.pop()
         trace = Trace(graph, roots, seeds, [inputs[i] for i in group], [pending[i] for i in group])
         if trace.error is None:
-            for i, gradient in zip(group, trace.gradients, strict=True):
-                verdicts[i] = trace.diagnose(names[i], pending[i], gradient)
+            for index, i in enumerate(group):
+                verdicts[i] = trace.diagnose(index, names[i], pending[i])
         elif len(group) == 1:
             verdicts[group[0]] = trace.diagnose_failure(names[group[0]])
         elif trace.failed_at is None:  # A hook raised, on an unknown tensor.

@@ -21,7 +21,8 @@ from ._arguments import (
 from ._constants import is_constant, vet_constants, zeros_for
 from ._diagnosis import Reason
 from ._explain import diagnose
-from ._graph import Graph, has_graph
+from ._graph import Graph, has_graph, nodes_below
+from ._passes import Pullback, may_need_care
 from ._structure import diagnose_structure
 from ._torch_private import in_transform
 
@@ -93,7 +94,9 @@ def grad(
 ) -> Any:
     """Differentiate the sum of `outputs`, accepting constants and inputs without a gradient.
 
-    Unlike torch's, the defaults keep the graph and make the result differentiable.
+    Unlike torch's, the defaults keep the graph and make the result differentiable. Its
+    derivatives are right through the fused ops where torch's are not, and raise through a custom
+    backward that works off the graph.
 
     Args:
         outputs: One tensor or `GradientEdge`, or several. Those that need no gradient are dropped
@@ -108,6 +111,7 @@ def grad(
         remove_no_grad_outputs: If False, an output that needs no gradient is an error.
         allow_unused: If False, a frozen or unused input is an error.
         strict: Make it an error if no input gets a gradient, because every output is constant.
+            Also check the hooks, and refuse ops whose first derivative torch gets wrong.
 
     Returns:
         One gradient or None per input: a list (also for a lone tensor), or a dict for a dict.
@@ -144,17 +148,25 @@ def grad(
     wanted = list(filter(needs_gradient, values))
     gradients: list[Tensor | None]
     if live and wanted:
-        found = torch.autograd.grad(
-            # torch's argument handling is quickest for bare tensors.
-            live[0] if len(live) == 1 else live,
-            wanted[0] if len(wanted) == 1 else wanted,
-            None if grad_outputs is None else live_cotangents,
-            retain_graph,
-            create_graph,
-            only_inputs,
-            True,
-            is_grads_batched,
-        )
+        given = None if grad_outputs is None else live_cotangents
+        found: Sequence[Tensor | None]
+        if strict or (create_graph and any(map(may_need_care, map(type, nodes_below(live))))):
+            pull_back = Pullback(live, wanted)
+            if strict:
+                pull_back.refuse_wrong_ops()
+            found = pull_back.gradients(given, create_graph, retain_graph, is_grads_batched)
+        else:
+            found = torch.autograd.grad(
+                # torch's argument handling is quickest for bare tensors.
+                live[0] if len(live) == 1 else live,
+                wanted[0] if len(wanted) == 1 else wanted,
+                given,
+                retain_graph,
+                create_graph,
+                only_inputs,
+                True,
+                is_grads_batched,
+            )
         if len(wanted) == len(values):
             gradients = list(found)
         else:

@@ -4,10 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from ._arguments import Differentiable
@@ -51,7 +53,7 @@ def has_graph(output: object) -> bool:
     return output.grad_fn is not None or edge_of(output) is not None
 
 
-def _keep_freeable(nodes: Collection[Node]) -> None:
+def keep_freeable(nodes: Collection[Node]) -> None:
     """Keep a long graph that Python has walked from overflowing the stack when it is freed.
 
     From torch 2.13 a node keeps its Python object for life, and such nodes are freed recursively.
@@ -85,7 +87,22 @@ def walk(roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None) -
                     seen.add(child)
                     unvisited.append(child)
     finally:
-        _keep_freeable(seen)
+        keep_freeable(seen)
+
+
+def nodes_below(outputs: Iterable[Differentiable]) -> list[Node]:
+    roots = (y.grad_fn if isinstance(y, Tensor) else y.node for y in outputs)
+    return list(walk(root for root in roots if root is not None))
+
+
+def is_custom(node: Node) -> bool:
+    """Whether the node's backward is the user's code, in Python or C++."""
+    return isinstance(node, BackwardCFunction) or "CppNode<" in node.name()
+
+
+def hides_op(node: Node) -> bool:
+    """Whether `node` wraps the real node of an in-place op on a view, which may be a custom one."""
+    return type(node).__name__ == "CopySlices"
 
 
 def depends_on(output: Tensor, edge: Edge | None) -> bool:
@@ -108,22 +125,26 @@ class Graph:
 
     def __init__(self, outputs: Sequence[object]) -> None:
         edges = (edge_of(output) for output in outputs if isinstance(output, Differentiable))
-        self.roots = [edge for edge in edges if edge is not None]
+        self.roots = dict.fromkeys(edge for edge in edges if edge is not None)
         in_order = list(walk(node for node, _ in self.roots))
         self.nodes = set(in_order)
-        # Per node and slot, who sends it a gradient: (sender, index among the sender's results).
+        # For each edge, who sends a gradient along it: (sender, index among the sender's edges).
         self.senders: dict[Node, dict[int, list[Edge]]] = defaultdict(lambda: defaultdict(list))
         for node in in_order:
-            for index, (child, slot) in enumerate(node.next_functions):
+            for index, (child, result) in enumerate(node.next_functions):
                 if child is not None:
-                    self.senders[child][slot].append((node, index))
+                    self.senders[child][result].append((node, index))
 
     def __contains__(self, edge: Edge | None) -> bool:
         return edge is not None and (edge in self.roots or bool(self.senders[edge[0]].get(edge[1])))
 
+    @cached_property
+    def custom_ops(self) -> set[str]:
+        return {op_name(node) for node in self.nodes if is_custom(node)}
+
     def above(self, edges: Iterable[Edge]) -> set[Node]:
         """The nodes that a gradient passes through on its way to `edges`."""
-        unvisited = [sender for node, slot in edges for sender, _ in self.senders[node][slot]]
+        unvisited = [sender for node, result in edges for sender, _ in self.senders[node][result]]
         found: set[Node] = set()
         while unvisited:
             node = unvisited.pop()

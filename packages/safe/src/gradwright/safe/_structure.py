@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from ._arguments import Differentiable
 from ._constants import HIDDEN_GRAPH, hides_graph, mode_without_graph
 from ._diagnosis import Diagnosis, Reason
-from ._graph import Edge, Graph, edge_of, op_name
+from ._graph import Edge, Graph, edge_of, keep_freeable, op_name
 from ._torch_private import base_of, in_transform, layers_of
 
 _KIND_OF_OP = {
@@ -25,23 +26,22 @@ _KIND_OF_OP = {
 
 _BREAKS = (
     "detach(), .data, item(), numpy() or torch.tensor(...) on the way, a step under "
-    "torch.no_grad, or an op with an integer or bool result (argmax, a comparison)"
+    "torch.no_grad, an op with an integer or bool result (argmax, a comparison), or a reentrant "
+    "checkpoint none of whose arguments requires grad (pass use_reentrant=False)"
 )
 
 
 def _derivation(tensor: Differentiable, edge: Edge | None, graph: Graph) -> str | None:
     """How `tensor` was made from one that is in the graph: "slice", "cast of a view" and so on."""
-    kinds: list[str] = []
+    kinds: dict[Node, str] = {}
     # Of the pieces of one split, some may be used and others not; that is no mistake.
-    while edge is not None and edge[0] not in graph.nodes:
-        kind = _KIND_OF_OP.get(op_name(edge[0]))
-        if kind is None:
-            break
-        kinds.append(kind)
-        source, slot = edge[0].next_functions[0]
-        edge = None if source is None else (source, slot)
-        if edge in graph:
-            return " of a ".join(dict.fromkeys(kinds))
+    while edge and edge[0] not in graph.nodes and (kind := _KIND_OF_OP.get(op_name(edge[0]))):
+        kinds[edge[0]] = kind
+        source, result = edge[0].next_functions[0]
+        edge = None if source is None else (source, result)
+    keep_freeable(kinds)
+    if kinds and edge in graph:
+        return " of a ".join(dict.fromkeys(kinds.values()))
     # A view taken under no_grad has no node, but it does know its base.
     if isinstance(tensor, Tensor) and tensor.grad_fn is None:
         base = base_of(tensor)
@@ -88,10 +88,15 @@ def _not_in_graph(name: str, graph: Graph) -> Diagnosis:
         "required grad or was changed in place, or the path from it was cut: look for "
         f"{_BREAKS}."
     )
-    if any(op_name(node) == "CheckpointFunction" for node in graph.nodes):
+    if "CheckpointFunction" in graph.custom_ops:
         message += (
             " The graph also has a reentrant checkpoint, which hides the parameters inside it; "
             "pass use_reentrant=False."
+        )
+    elif graph.custom_ops:
+        message += (
+            f" A custom Function ({', '.join(sorted(graph.custom_ops))}) also hides any tensor "
+            "that it uses without taking it as an argument, even if its backward writes .grad."
         )
     return Diagnosis(name, Reason.NOT_IN_GRAPH, message)
 

@@ -1,11 +1,18 @@
 """Every private torch name that this package uses."""
 
+import sys
+from collections import Counter
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd.graph import GradientEdge, Node
+from torch.overrides import TorchFunctionMode, _get_current_function_mode, _pop_mode
+from torch.utils._pytree import tree_leaves
+
+leaves_of = tree_leaves
 
 
 def in_transform() -> bool:
@@ -40,7 +47,69 @@ def is_zeroth_power(node: Any) -> bool:
 
 def description_of(edge: GradientEdge) -> Any:
     """The `shape`, `dtype` and `device` of the tensor that `edge` stands for."""
-    return edge.node._input_metadata[edge.output_nr]
+    return results_of(edge.node)[edge.output_nr]
+
+
+def results_of(node: Node) -> list[Any]:
+    """The `shape`, `dtype` and `device` of each tensor that the node's forward op returned."""
+    return node._input_metadata
+
+
+def saved(node: Node, *names: str) -> Any:
+    """What a built-in node saved under the first of `names` that it has; None if it has none."""
+    attribute = next((a for name in names if hasattr(type(node), a := f"_saved_{name}")), None)
+    return None if attribute is None else _signed(getattr(node, attribute))
+
+
+def _signed(value: Any) -> Any:
+    """Nodes report a negative dimension as an unsigned 64-bit integer."""
+    if isinstance(value, tuple):
+        return tuple(map(_signed, value))
+    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+
+
+def _references(values: list[Any]) -> list[int]:
+    return [sys.getrefcount(value) for value in values]
+
+
+@cache
+def _reference_counts() -> tuple[int, int]:
+    """What `_references` gives for an unshared object, and what a C++ owner of a tensor adds."""
+    tensors = [torch.empty(0, device="cpu"), torch.empty(0, device="cpu")]
+    tensors[0].grad = tensors[1]
+    alone, owned = _references(tensors)
+    return alone, owned - alone
+
+
+def private_values(node: Node) -> list[Any]:
+    """What a custom Function saved or put on its `ctx`, and no other Python object refers to."""
+    on_ctx = tree_leaves(dict(getattr(node, "__dict__", {})))
+    held_by_ctx = Counter(map(id, on_ctx))
+    values = list({id(v): v for v in (*getattr(node, "saved_tensors", ()), *on_ctx)}.values())
+    del on_ctx
+    alone, per_owner = _reference_counts()
+    private = []
+    for count, value in zip(_references(values), values, strict=True):
+        has_owner = isinstance(value, Tensor) and value._use_count() > 1
+        if count - held_by_ctx[id(value)] - per_owner * has_owner <= alone:
+            private.append(value)
+    return private
+
+
+def running_node() -> Node | None:
+    """The node that the engine is running on this thread, or whose hooks it is."""
+    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+
+
+def in_function_forward() -> bool:
+    """Whether the caller runs inside a custom Function's forward. Only that turns off both modes."""
+    return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+
+
+def pop_mode(mode: TorchFunctionMode) -> None:
+    """Leave `mode`, if it is still the innermost."""
+    if _get_current_function_mode() is mode:
+        _pop_mode()
 
 
 def forward_stack(node: Node) -> list[str]:

@@ -1,20 +1,21 @@
 """Diagnoses that come from watching one backward pass."""
 
-import gc
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from enum import Enum, auto
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from enum import Enum
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from ._arguments import Differentiable
+from ._cleanup import Changes, with_changes
 from ._diagnosis import Diagnosis, Reason
 from ._graph import Edge, Graph, op_name
-from ._torch_private import forward_stack, sequence_number, without_overrides
+from ._torch_private import forward_stack, sequence_number
 
 _STEP = (
     "It is piecewise constant, so its derivative is zero. Use a smooth stand-in or a "
@@ -57,9 +58,30 @@ _WHY_NON_FINITE = {
 
 
 class _Flow(Enum):
-    NOTHING = auto()  # None, or all zeros.
-    FINITE = auto()
-    NON_FINITE = auto()
+    NOTHING = 0  # None, or all zeros.
+    FINITE = 1
+    NON_FINITE = 2
+
+
+class _Origins(NamedTuple):
+    """Where the zeros, or the NaNs, that reach some point of the graph begin.
+
+    That is either an op, which received something else, or a junction, where the senders sent
+    something else and their sum or a tensor hook made the difference.
+    """
+
+    ops: dict[str, Node]  # For each kind of op, the first to run.
+    junction: Sequence[Node]  # The senders of the widest one; none if it is an output.
+
+
+def _merged(parts: Iterable[_Origins]) -> _Origins:
+    ops: dict[str, Node] = {}
+    junction: Sequence[Node] = ()
+    for part in parts:
+        junction = max(junction, part.junction, key=len)
+        for name, node in part.ops.items():
+            ops[name] = max(ops.get(name, node), node, key=sequence_number)
+    return _Origins(ops, junction)
 
 
 def _entries(gradient: Tensor) -> Tensor:
@@ -69,27 +91,27 @@ def _entries(gradient: Tensor) -> Tensor:
     return gradient.values() if gradient.is_nested else gradient.to_dense()
 
 
-def _flow(gradient: Tensor | None) -> _Flow:
+def _measure(gradient: Tensor | None) -> Tensor | None:
+    """How many entries are not zero, or -1 if one is not finite. It stays on the device."""
     if gradient is None:
-        return _Flow.NOTHING
+        return None
     entries = _entries(gradient)
-    if not entries.isfinite().all():
-        return _Flow.NON_FINITE
-    return _Flow.FINITE if entries.any() else _Flow.NOTHING
+    if entries.element_size() == 1:  # 8-bit floats have few kernels.
+        entries = entries.float()
+    return torch.where(entries.isfinite().all(), entries.count_nonzero(), -1)
 
 
-@contextmanager
-def _retained_grads_restored() -> Iterator[None]:
-    """Even `autograd.grad` writes to tensors that called `retain_grad`, and no node lists them."""
-    tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
-    with without_overrides():
-        before = [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
-    try:
-        yield
-    finally:
-        for tensor, gradient in before:
-            if tensor.grad is not gradient:
-                tensor.grad = gradient
+def _read(groups: Sequence[Sequence[Tensor | None]]) -> list[list[int]]:
+    """The values of results of `_measure`, waiting once for each device. None counts as 0."""
+    by_device = defaultdict(list)
+    for measure in (m for group in groups for m in group if m is not None):
+        by_device[measure.device].append(measure)
+    values = {device: iter(torch.stack(found).tolist()) for device, found in by_device.items()}
+    return [[0 if m is None else next(values[m.device]) for m in group] for group in groups]
+
+
+def _flow(count: int) -> _Flow:
+    return _Flow.NON_FINITE if count < 0 else _Flow.FINITE if count else _Flow.NOTHING
 
 
 def _located(node: Node) -> str:
@@ -117,24 +139,28 @@ class Trace:
         edges: Sequence[Edge],
     ) -> None:
         self._graph = graph
-        self._received: dict[Node, list[_Flow]] = {}
-        self._sent: dict[Node, list[_Flow]] = {}
-        self._forward_is_finite = all(
-            _flow(output) is not _Flow.NON_FINITE
-            for output in outputs
-            if isinstance(output, Tensor)
-        )
-        self.gradients: Sequence[Tensor | None] = ()
+        self._gradients: Sequence[Tensor | None] = ()
         self.error: Exception | None = None
-        with ExitStack() as stack:
-            stack.enter_context(_retained_grads_restored())
+        received: dict[Node, list[Tensor | None]] = {}
+        sent: dict[Node, list[Tensor | None]] = {}
+
+        def enter(node: Node, gradients: Sequence[Tensor | None]) -> None:
+            received[node] = list(map(_measure, gradients))
+
+        def leave(node: Node, gradients: Sequence[Tensor | None], _: object) -> None:
+            sent[node] = list(map(_measure, gradients))
+
+        def run(changes: Changes) -> None:
+            changes.protect_grads(leaves=bool(graph.custom_ops))
             if torch.is_anomaly_enabled():  # It would stop the pass at the first NaN.
-                stack.enter_context(torch.autograd.set_detect_anomaly(False))
+                checks_nan = torch.is_anomaly_check_nan_enabled()
+                changes.undo.append(partial(torch.set_anomaly_enabled, True, checks_nan))
+                torch.set_anomaly_enabled(False, checks_nan)
             for node in graph.above(edges):
-                stack.callback(node.register_prehook(partial(self._enter, node)).remove)
-                stack.callback(node.register_hook(partial(self._leave, node)).remove)
+                changes.hook(node.register_prehook, partial(enter, node))
+                changes.hook(node.register_hook, partial(leave, node))
             try:
-                self.gradients = torch.autograd.grad(
+                self._gradients = torch.autograd.grad(
                     outputs,  # type: ignore[arg-type]
                     inputs,  # type: ignore[arg-type]
                     cotangents,
@@ -143,13 +169,18 @@ class Trace:
                 )
             except Exception as error:
                 self.error = error
-        self.failed_at = next((node for node in self._received if node not in self._sent), None)
 
-    def _enter(self, node: Node, received: Sequence[Tensor | None]) -> None:
-        self._received[node] = [_flow(gradient) for gradient in received]
-
-    def _leave(self, node: Node, sent: Sequence[Tensor | None], _: object) -> None:
-        self._sent[node] = [_flow(gradient) for gradient in sent]
+        with_changes(run)
+        self.failed_at = next((node for node in received if node not in sent), None)
+        ends = [y for y in outputs if isinstance(y, Tensor)], self._gradients
+        forward, self._counts, *counts = _read(
+            [*(list(map(_measure, end)) for end in ends), *received.values(), *sent.values()]
+        )
+        self._forward_is_finite = min(forward, default=0) >= 0
+        flows = [list(map(_flow, group)) for group in counts]
+        self._received = dict(zip(received, flows, strict=False))
+        self._sent = dict(zip(sent, flows[len(received) :], strict=True))
+        self._origins_by_node: dict[_Flow, dict[Node, _Origins]] = {}
 
     def diagnose_failure(self, name: str) -> Diagnosis:
         node, text = self.failed_at, str(self.error)
@@ -171,58 +202,48 @@ class Trace:
             message = f"the backward pass fails in {where}: {type(self.error).__name__}: {text}"
         return Diagnosis(name, reason, message, None if node is None else op_name(node))
 
-    def diagnose(self, name: str, edge: Edge, gradient: Tensor | None) -> Diagnosis:
-        flow = _flow(gradient)
+    def diagnose(self, index: int, name: str, edge: Edge) -> Diagnosis:
+        """The verdict on input number `index`, whose gradient arrives along `edge`."""
+        gradient, flow = self._gradients[index], _flow(self._counts[index])
         if gradient is not None and (flow is _Flow.FINITE or gradient.numel() == 0):
-            zeros = gradient.numel() - int((_entries(gradient) != 0).sum())
+            zeros = gradient.numel() - self._counts[index]
             note = f" ({zeros} of its {gradient.numel()} entries are zero)" if zeros else ""
             return Diagnosis(name, Reason.OK, f"the gradient is fine{note}.")
 
-        ops, junctions = self._origins(edge, flow)
+        if flow not in self._origins_by_node:
+            self._find_origins(flow)
+        origins = self._origins_at(edge, flow)
+        ops = sorted(origins.ops.values(), key=sequence_number, reverse=True)
         if flow is _Flow.NOTHING:
             reason = Reason.VANISHES
-            message = self._vanishing(ops, junctions, gradient is None)
+            message = self._vanishing(ops, origins.junction, gradient is None)
         else:
             reason = Reason.NON_FINITE
-            message = self._blowing_up(ops, junctions)
+            message = self._blowing_up(ops, origins.junction)
         return Diagnosis(name, reason, message, op_name(ops[0]) if ops else None)
 
-    def _origins(self, start: Edge, flow: _Flow) -> tuple[list[Node], list[list[Node]]]:
-        """Follow `flow` upstream from `start` to where it begins.
+    def _find_origins(self, flow: _Flow) -> None:
+        """Carry the origins of `flow` down the graph, once for all inputs, in running order."""
+        found = self._origins_by_node[flow] = {}
+        # A sum is zero through its terms only if all are; it is non-finite if any is.
+        inherited = all if flow is _Flow.NOTHING else any
+        for node, received in self._received.items():
+            if inherited(state is flow for state in received):
+                edges = ((node, i) for i, state in enumerate(received) if state is flow)
+                found[node] = _merged(self._origins_at(e, flow) for e in edges if e in self._graph)
+            elif flow in self._sent[node]:
+                found[node] = _Origins({op_name(node): node}, ())
 
-        That is either an op, which received something else, or a junction, where the senders sent
-        something else and their sum or a tensor hook made the difference. Ops come in running
-        order; a junction is given by its senders, and has none if it is an output.
-        """
-        ops: set[Node] = set()
-        junctions: list[list[Node]] = []
-        unvisited, seen = [start], {start}
-        while unvisited:
-            node, slot = edge = unvisited.pop()
-            senders = self._graph.senders[node][slot]
-            alike = [s for s, index in senders if self._sent[s][index] is flow]
-            # A sum is zero through its terms only if all are; it is non-finite if any is.
-            if flow is _Flow.NOTHING:
-                if len(alike) < len(senders) or edge in self._graph.roots:
-                    junctions.append([s for s, i in senders if self._sent[s][i] is not flow])
-                    continue
-            elif not alike:
-                junctions.append([sender for sender, _ in senders])
-            for sender in alike:
-                received = self._received[sender]
-                inherited = all if flow is _Flow.NOTHING else any
-                if not inherited(state is flow for state in received):
-                    ops.add(sender)
-                    continue
-                for upstream in ((sender, i) for i, state in enumerate(received) if state is flow):
-                    if upstream not in seen and upstream in self._graph:
-                        seen.add(upstream)
-                        unvisited.append(upstream)
-        return sorted(ops, key=sequence_number, reverse=True), junctions
+    def _origins_at(self, edge: Edge, flow: _Flow) -> _Origins:
+        senders = self._graph.senders[edge[0]][edge[1]]
+        alike = [sender for sender, i in senders if self._sent[sender][i] is flow]
+        others = [sender for sender, i in senders if self._sent[sender][i] is not flow]
+        if not alike or (flow is _Flow.NOTHING and (others or edge in self._graph.roots)):
+            return _Origins({}, others)
+        return _merged(self._origins_by_node[flow][sender] for sender in alike)
 
-    def _vanishing(self, ops: list[Node], junctions: list[list[Node]], is_none: bool) -> str:
+    def _vanishing(self, ops: list[Node], senders: Sequence[Node], is_none: bool) -> str:
         if not ops:
-            senders = max(junctions, key=len, default=[])
             if len(senders) > 1:
                 names = " and ".join(dict.fromkeys(f"`{op_name(node)}`" for node in senders))
                 return (
@@ -244,9 +265,8 @@ class Trace:
         also = f" On other paths it vanishes at {', '.join(others)}." if others else ""
         return f"the gradient vanishes at {_located(ops[0])}. {why}{also}"
 
-    def _blowing_up(self, ops: list[Node], junctions: list[list[Node]]) -> str:
+    def _blowing_up(self, ops: list[Node], senders: Sequence[Node]) -> str:
         if not ops:
-            senders = max(junctions, key=len, default=[])
             if not senders:
                 return "the gradient is NaN or inf from the start: check `grad_outputs` and hooks."
             return (

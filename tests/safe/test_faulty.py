@@ -1,0 +1,186 @@
+"""Ops whose derivatives torch gets wrong, against finite differences."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from gradwright import safe
+from gradwright.safe import _faulty
+from tests.safe.orders import first_wrong_order, torch_gradients
+
+
+def strict_gradients(y, inputs):
+    found = safe.grad([y, inputs[0].flatten()[:0].sum()], inputs, strict=True)
+    return [None if g is None else g.to_dense() for g in found]
+
+
+def default_gradients(y, inputs):
+    return safe.grad(y, inputs)
+
+
+def fixed(*shape):
+    return torch.linspace(-1, 2, torch.Size(shape).numel(), dtype=torch.float64).sin().view(shape)
+
+
+def batch_norm(x, weight=None, bias=None):
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
+# A tuple is the shape of a random operand, and a list holds an operand's values.
+CASES = {
+    "layer_norm": (lambda x, w, b: F.layer_norm(x, (2, 3), w, b, 0.1), (2, 2, 3), (2, 3), (2, 3)),
+    "bare layer_norm": (lambda x: F.layer_norm(x, (4,)), (4,)),
+    "layer_norm by its bias": (lambda b: F.layer_norm(fixed(2, 3).to(b), (3,), None, b), (3,)),
+    "batch_norm": (batch_norm, (4, 2, 2), (2,), (2,)),
+    "batch_norm by its bias": (lambda x, b: batch_norm(x, None, b), (4, 2), (2,)),
+    "instance_norm": (lambda x, w: F.instance_norm(x, weight=w), (2, 2, 4), (2,)),
+    "weight_norm": (lambda v, g: torch._weight_norm(v, g, 0), (3, 2, 2), (3, 1, 1)),
+    "weight_norm by columns": (lambda v, g: torch._weight_norm(v, g, 1), (3, 2), (1, 2)),
+    "logcumsumexp": (lambda x: x.logcumsumexp(-1), (2, 5)),
+    "logaddexp": (lambda a, b: a.logaddexp(b - torch.inf) + a.logaddexp(b), (2, 3), (3,)),
+    "logaddexp2": (lambda a, b: a.logaddexp2(b + 2000) - 2000 + a.logaddexp2(b), (3,), ()),
+    "sinc": (torch.sinc, [0, 0.2, -1.3]),
+    "i1": (torch.special.i1, [0, 0.2, -1.3]),
+    "pow": (torch.pow, [0.5, 2.0], [0, 1.5]),
+    "det": (torch.det, [[1, 2, 3], [2, 4, 6], [0, 1, 1]]),
+    "larger det": (torch.det, [[1, 1, 0, 2], [1, 1, 0, 2], [0, 1, 3, 1], [0, 0, 0, 0]]),
+}
+
+
+def case(name, device="cpu"):
+    function, *operands = CASES[name]
+    make = {tuple: torch.randn, list: torch.tensor}
+    return function, [make[type(x)](x, dtype=torch.float64).to(device) for x in operands]
+
+
+@pytest.mark.parametrize("gradients", [strict_gradients, default_gradients])
+@pytest.mark.parametrize("name", CASES)
+def test_mended_ops_are_right_at_every_order(name, gradients, device):
+    assert first_wrong_order(*case(name, device), 4, gradients) is None
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_plain_backward_pass_may_take_the_last_order(name):
+    assert first_wrong_order(*case(name), 3, strict_gradients, {2: torch_gradients}) is None
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "bare layer_norm", "batch_norm", "instance_norm"])
+def test_a_plain_pass_may_take_the_first_order_of_a_normalisation(name, device):
+    plain = {0: torch_gradients, 2: torch_gradients}
+    assert first_wrong_order(*case(name, device), 3, strict_gradients, plain) is None
+
+
+def test_the_comparison_sees_an_error_of_one_part_in_a_thousand():
+    def skewed(y, inputs):
+        return [1.001 * g for g in torch_gradients(y, inputs)]
+
+    assert first_wrong_order(torch.exp, [fixed(9) * 2], 3, torch_gradients, {1: skewed}) == 2
+
+
+def test_every_listed_node_exists():
+    assert all(hasattr(torch._C._functions, name) for name in {*_faulty.MENDED, *_faulty.REFUSED})
+
+
+class PlainLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        variance, mean = torch.var_mean(x, -1, correction=0, keepdim=True)
+        return (x - mean) / (variance + self.eps).sqrt() * self.weight + self.bias
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.parametrize(
+    "operator",
+    [
+        safe.laplacian,
+        safe.hessian,
+        lambda y, x: safe.derivative(y[:, 0], x, 3),
+        lambda y, x: safe.divergence(safe.curl(y, x) * y, x),
+        lambda y, x: safe.hvp(y.sum(), x, x)[0],
+    ],
+)
+def test_training_through_layer_norm_matches_the_formula(operator, checkpointed, device):
+    def run(norm):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 5), norm(5), nn.Tanh(), nn.Linear(5, 3, bias=False))
+        model.to(device, torch.float64)
+        x = fixed(4, 3).to(device).requires_grad_()
+        result = operator(checkpoint(model, x, use_reentrant=False) if checkpointed else model(x), x)
+        result.square().sum().backward()
+        return result, [p.grad for p in model.parameters()]
+
+    assert_close(run(nn.LayerNorm), run(PlainLayerNorm))
+
+
+def test_mending_keeps_low_precision_batched_cotangents_and_transforms():
+    x = torch.randn(3, 4, dtype=torch.bfloat16, requires_grad=True)
+    y = F.layer_norm(x, (4,)).sin().sum(1)
+    assert_close(safe.derivative(y, x), torch.autograd.grad(y.sum(), x)[0], atol=0.05, rtol=0.05)
+
+    x, cotangents = fixed(3, 4).requires_grad_(), torch.randn(2, 3, 4, dtype=torch.float64)
+    y = F.layer_norm(x, (4,))
+    found = safe.grad(y, x, cotangents, is_grads_batched=True)
+    assert_close(found, torch.autograd.grad(y, x, cotangents, is_grads_batched=True))
+
+    def slope(t):
+        return safe.grad(F.layer_norm(t, (4,)).sin().sum(), t)[0].square().sum()
+
+    assert_close(torch.func.grad(slope)(x), torch.autograd.grad(slope(x), x)[0])
+
+
+def unpooled(x, stride):
+    pooled, indices = F.max_pool1d(x[None], 2, stride, return_indices=True)
+    return F.max_unpool1d(pooled, indices, 2, stride)[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: unpooled(x, stride=1),
+        lambda x: torch.normal(x, 1.0),
+        lambda x: x.as_strided_scatter(x.new_ones(2), (2,), (2,)),
+    ],
+)
+def test_a_wrong_first_derivative_is_refused(function):
+    x = torch.tensor([0.0, 3.0, 1.0, 2.0], requires_grad=True)
+    for call in (
+        lambda y: safe.derivative(y, x),
+        lambda y: safe.hvp(y.sum(), x, x),
+        lambda y: safe.grad(y.sum(), x, strict=True),
+    ):
+        with pytest.raises(RuntimeError, match=r"torch's derivative of `\w+` is wrong"):
+            call(function(x))
+    assert safe.derivative(unpooled(x, stride=2), x).tolist() == [0, 1, 0, 1]
+
+
+# Finite differences say nothing about these ops' samples.
+NO_ORACLE = {
+    "the result or an operand has low precision": "bfloat16 half float cfloat chalf cov",
+    "the sample reads outside its own elements": "as_strided.partial_views",
+    "the value is NaN, or the point is a kink": "__rpow__ linalg.norm.subgradients_at_zero "
+    "special.i1e",
+    "the labels are differentiated": "nn.functional.cosine_embedding_loss "
+    "nn.functional.hinge_embedding_loss",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_every_op_in_torchs_database_is_right_or_raises():
+    from tests.safe import opinfo  # Importing the database takes seconds.
+
+    excused = " ".join(NO_ORACLE.values()).split()
+    wrong, compared = [], 0
+    for name in opinfo.OPS:
+        for description, *sample in () if name in excused else opinfo.cases(name, count=6):
+            try:
+                order = first_wrong_order(*sample, 3, strict_gradients, {2: torch_gradients})
+            except RuntimeError:
+                continue
+            compared += 1
+            if order is not None:
+                wrong.append(f"{name} at order {order}: {description}")
+    assert not wrong, "\n".join(wrong)
+    assert compared > 2000
