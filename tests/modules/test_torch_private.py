@@ -1,7 +1,9 @@
 """torch's private names still mean what this package takes them to."""
 
+import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import _torch_private
 
@@ -39,3 +41,30 @@ def test_private_torch_func_names_still_mean_the_same():
     torch.func.jvp(torch.func.grad(look), (x + 1,), (x,))
     torch.vmap(draw)(x)
     assert seen == [(3, True, False)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpoints_can_still_be_found_on_the_stack(reentrant):
+    private, seen = _torch_private, []
+
+    def region(x):
+        [(holder, name, recomputing)] = private.enclosing_checkpoints()
+        seen.append((private.maybe_checkpointed(), callable(getattr(holder, name)), recomputing))
+        return x.sin()
+
+    checkpoint(region, torch.ones(1, requires_grad=True), use_reentrant=reentrant).backward()
+    assert seen == [(True, True, False), (True, True, True)]
+    assert (private.maybe_checkpointed(), list(private.enclosing_checkpoints())) == (False, [])
+
+
+def test_the_stack_of_function_modes_and_the_hooks_can_still_be_read():
+    private, module = _torch_private, torch.nn.Identity()
+    with torch.device("meta"):
+        modes = private.function_modes()
+        private.set_function_modes([])
+        devices = [torch.ones(1).device.type]
+        private.set_function_modes(modes)
+        devices.append(torch.ones(1).device.type)
+    assert (len(modes), devices) == (1, ["cpu", "meta"])
+    module.register_forward_hook(print)
+    assert list(getattr(module, private.FORWARD_HOOKS).values()) == [print]

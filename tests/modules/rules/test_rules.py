@@ -146,3 +146,49 @@ def test_library_rules_agree_in_eager_func_and_compile(name):
 def test_bad_arguments_are_named(build, argument):
     with pytest.raises((TypeError, ValueError), match=f"`{argument}`"):
         build()
+
+
+class Mix(nn.Module):
+    def forward(self, a, b, c):
+        return a * b + 3 * c
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (rules.GradientReversal, [-2, -0.5, -3]),
+        (lambda: rules.ClipGradient(1), [1, 0.5, 1]),
+        (lambda: rules.EpsilonLRP(4), [1, 0.25, 1.5]),
+        (lambda: rules.Proxy(lambda a, b, c: a + 5 * b - c), [1, 5, -1]),
+        (rules.StraightThrough, [1, 0.5, 3]),
+        (rules.Triangle, [0.5, 0.5, 3]),
+    ],
+)
+def test_keywords_are_treated_as_positions(rule, expected):
+    layer = ruled(Mix(), rule())
+    a, b, c = inputs = [torch.tensor(value, requires_grad=True) for value in (0.5, 2.0, 1.0)]
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: layer(a, c=c, b=b), backend="aot_eager", fullgraph=True)
+    for y in (layer(a, b, c), layer(a, b, c=c), layer(c=c, b=b, a=a), compiled()):
+        assert [g.item() for g in torch.autograd.grad(y, inputs)] == expected
+    pulled = torch.func.grad(lambda a, b, c: layer(a, c=c, b=b), (0, 1, 2))(*inputs)
+    assert [g.item() for g in pulled] == expected
+
+
+@pytest.mark.parametrize(
+    "rule", [rules.GuidedBackprop, rules.EpsilonLRP, rules.ATan, rules.StraightThrough]
+)
+def test_several_outputs_are_an_error_that_names_the_rule_and_the_layer(rule):
+    model = nn.Sequential(Lambda(lambda x: (x * 1, x * 2)))
+    with (
+        override(model, {"0": rule}),
+        pytest.raises(RuntimeError, match=f"rule `{rule.__name__}` of layer `Lambda` at '0'"),
+    ):
+        gradient(lambda x: sum(model(x)), torch.ones(2))
+
+
+def test_any_error_in_a_rule_names_it_and_its_layer():
+    layer = ruled(nn.Tanh(), lambda grad: grad @ torch.ones(5, 5))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"mat1.*rule `BackwardFunction.*layer `Tanh`"):
+            gradient(layer, torch.ones(2, 2))

@@ -1,9 +1,10 @@
 """Custom backward passes for PyTorch modules, as objects."""
 
 from . import rules
-from ._attach import Attachment, attach, override
+from ._attach import Attachment, attach
 from ._basic_rules import BackwardFunction, BackwardIdentity, BackwardUsingForward
 from ._layer import Layer
+from ._override import override
 from ._rule import BackwardModule
 
 __all__ = [

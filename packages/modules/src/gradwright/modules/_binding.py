@@ -26,8 +26,8 @@ def as_rule(rule: Rule) -> BackwardModule:
     return BackwardFunction(rule)
 
 
-def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
-    """Return `rule` as an instance that belongs to `layer`."""
+def instance_for(rule: Rule, layer: nn.Module) -> BackwardModule:
+    """As `as_rule`, but give `layer` to a class that takes one."""
     if isinstance(rule, type) and issubclass(rule, BackwardModule):
         first = next(iter(inspect.signature(rule).parameters.values()), None)
         # AnalogVNN builds a class as `rule(layer)`.
@@ -37,13 +37,20 @@ def bind(rule: Rule, layer: nn.Module) -> BackwardModule:
             or (first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD)
         )
         rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
-    instance = as_rule(rule)
-    if instance.get_layer() is not layer or instance._is_attached() or instance._is_mixin:
-        unbound = instance.get_layer() is None
-        try:
+    return as_rule(rule)
+
+
+def bind(rule: Rule, layer: nn.Module, attachment: object = None) -> BackwardModule:
+    """Return `rule` as an instance that belongs to `layer`, perhaps through `attachment`."""
+    instance = instance_for(rule, layer)
+    unbound = instance.get_layer() is None
+    try:
+        if instance.get_layer() is not layer or instance._is_attached() or instance._is_mixin:
             instance.set_layer(layer)
-        except BaseException:
-            if unbound:
-                instance._unbind()
-            raise
+        if attachment is not None:
+            instance._link = attachment
+    except BaseException:
+        if unbound:
+            instance._unbind()
+        raise
     return instance

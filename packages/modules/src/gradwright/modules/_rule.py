@@ -38,6 +38,8 @@ class BackwardModule(HoldsState, ABC):
         saves: What to keep for `backward`, out of `"inputs"`, `"outputs"` and `"vjp"`. By default,
             the inputs, and the others if the class's code mentions them.
         linear: Whether `backward` is linear in its cotangents. If so, forward mode needs no `jvp`.
+        needs_true_grad: Set it to False if `backward` sets every gradient itself. The graph of the
+            layer's forward pass is then freed at once, and a gradient left unset is an error.
     """
 
     inputs = PerCall()
@@ -46,16 +48,20 @@ class BackwardModule(HoldsState, ABC):
     needs_input_grad = PerCall()
     saves: tuple[str, ...] | None = None
     linear: bool = False
+    needs_true_grad: bool = True
 
     _link: Any = None  # the `Attachment`, if `attach` or `override` put the rule on its layer
     _kept: tuple[str, ...] = ()
     _shared: tuple[str, ...] = ()  # attributes that the copies made by `override` have in common
     _disable_autograd_backward: bool = False
+    _location: str = ""  # how errors name the layer, if its class is not enough
+    _ready_made: bool = False  # whether `backward` is that of a class in `rules`
     _is_mixin: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._kept = _saves.kept_by(cls, BackwardModule)
+        cls._ready_made = getattr(cls.backward, "__module__", "").startswith(f"{__package__}.rules")
         speaker = next(b for b in cls.__mro__ if "linear" in vars(b) or "backward" in vars(b))
         if "linear" not in vars(speaker):  # the claim was made for another `backward`
             cls.linear = False
@@ -258,9 +264,9 @@ class BackwardModule(HoldsState, ABC):
             raise RuntimeError(f"`{method}` of rule `{self._name()}` works only inside `backward`")
         return found
 
-    def _positional(self) -> list[Any]:
-        """`inputs`, as a list however many there are."""
-        return self._running("inputs").positional()
+    def _operands(self) -> list[Any]:
+        """The arguments that `backward` returns gradients for, as a list however many there are."""
+        return self._running("inputs").operands()
 
     def _rule_in_force(self) -> "BackwardModule | None":
         own: BackwardModule | None = self.__dict__.get("_backward_module")

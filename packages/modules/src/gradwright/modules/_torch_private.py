@@ -1,5 +1,6 @@
 """Every private torch name that this package relies on."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
+from torch.utils import checkpoint
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -18,6 +20,7 @@ _core: Any = torch._C
 
 # The dicts in which a module keeps what is registered on it.
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS = "_forward_hooks"
 MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
 
 in_func_transform: Callable[[], bool] = _core._are_functorch_transforms_active
@@ -25,6 +28,47 @@ in_any_autocast: Callable[[], bool] = _core._is_any_autocast_enabled
 jit_tracing_state: Callable[[], object] = _core._get_tracing_state
 backward_keeps_graph: Callable[[], bool] = _core._autograd._get_current_graph_task_keep_graph
 share_memory: Callable[[Tensor, Tensor], bool] = _core._is_alias_of
+any_function_mode: Callable[[], int] = _core._len_torch_function_stack
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack of `TorchFunctionMode`s; the last sees a call first."""
+    return [_core._get_function_stack_at(at) for at in range(any_function_mode())]
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    while any_function_mode():
+        _core._pop_torch_function_stack()
+    for mode in modes:
+        _core._push_on_torch_function_stack(mode)
+
+
+def maybe_checkpointed() -> bool:
+    """A quick test that is true in every checkpointed region, and seldom elsewhere."""
+    return bool(
+        _core._autograd._top_saved_tensors_default_hooks(True)
+        or _core._current_graph_task_id() != -1
+        or not (_core._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    )
+
+
+def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:
+    """The checkpointed regions that the running code is in, from the innermost.
+
+    For each: an object, the name of its attribute that recomputes the region, and whether this run
+    is that recomputation. torch keeps no list of them, so they are read off the Python stack.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals is vars(checkpoint):
+            name, names = frame.f_code.co_name, frame.f_locals
+            if name in ("forward", "backward") and "ctx" in names:
+                yield names["ctx"], "run_function", name == "backward"
+            elif name == "unpack_hook" and "frame" in names:
+                yield names["frame"], "recompute_fn", True
+            elif "gen" in names and "new_frame" in names["gen"].gi_frame.f_locals:
+                yield names["gen"].gi_frame.f_locals["new_frame"], "recompute_fn", False
+        frame = frame.f_back
 
 
 def in_forward_mode() -> bool:

@@ -1,6 +1,7 @@
 """Choose how to run a layer's forward pass so that its rule ends up in the graph."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,21 +9,36 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _torch_private as private
 from .._runtime.call import BoundRule, describe
+from .._runtime.scopes import active_scopes, within
 from .eager import EagerForward
+from .forward import Around
 from .shortcut import leave_shortcut, shortcut_of
 from .traced import TracedForward
 from .transformed import TransformedForward
 
 
 @private.inline_or_eager
-def apply_rule(rule: BoundRule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Return what forward returns, with `rule` in place of its derivative."""
+def apply_rule(
+    rule: BoundRule,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    around: Around | None = None,
+    inplace: bool = False,
+) -> Any:
+    """Return what forward returns, with `rule` in place of its derivative.
+
+    `inplace` says that forward is known to change an argument.
+    """
     traced = is_dynamo_compiling()
     transformed = private.in_func_transform() or private.in_forward_mode()
     if not (torch.is_grad_enabled() or transformed):
-        return rule._call_impl_forward(*args, **kwargs)
+        forward = rule._call_impl_forward
+        return forward(*args, **kwargs) if around is None else around(forward, *args, **kwargs)
+    if not traced and private.any_function_mode() and (scopes := active_scopes()):
+        around = partial(within, scopes) if around is None else partial(within, scopes, around)
+        return within((), apply_rule, rule, args, kwargs, around, inplace)
     exporting = private.is_exporting() or (not traced and private.jit_tracing_state())
-    if not (traced or transformed or exporting or kwargs) and len(args) == 1:
+    if not (traced or transformed or exporting or kwargs or around) and len(args) == 1:
         shortcut = shortcut_of(rule)
         if shortcut is not None:
             return shortcut.run(args[0])
@@ -32,8 +48,8 @@ def apply_rule(rule: BoundRule, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             f"torch.export and torch.jit.trace would drop {describe(rule, layer)}; do it under "
             "torch.no_grad() to get a program for inference, or use torch.compile"
         )
-    if not args and kwargs:
-        args, kwargs = _first_as_positional(rule, kwargs)
+    if kwargs and (rule._ready_made or not args):
+        args, kwargs = _in_order(rule, args, kwargs)
     if traced and transformed:
         # Dynamo answers an exception by running this function eagerly, where the rule holds.
         raise RuntimeError(
@@ -41,24 +57,24 @@ def apply_rule(rule: BoundRule, args: tuple[Any, ...], kwargs: dict[str, Any]) -
             "pass fullgraph=False to run it eagerly"
         )
     if traced or transformed:
-        return (TracedForward if traced else TransformedForward)(rule, layer, args, kwargs).run()
-    eager = EagerForward(rule, layer, args, kwargs)
+        mode = TracedForward if traced else TransformedForward
+        return mode(rule, layer, args, kwargs, around, inplace).run()
+    eager = EagerForward(rule, layer, args, kwargs, around, inplace)
     result = eager.run()
-    leave_shortcut(eager)
+    if around is None:
+        leave_shortcut(eager)
     return result
 
 
-def _first_as_positional(
-    rule: BoundRule, kwargs: dict[str, Any]
+def _in_order(
+    rule: BoundRule, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Treat `layer(input=x)` as `layer(x)`, or the rule would have no input to speak for."""
+    """Sort the keywords as forward's signature does, and treat `layer(input=x)` as `layer(x)`."""
     layer = rule.get_layer()
     owner: Any = rule if rule.has_forward() or layer is None else layer
-    function = inspect.unwrap(type(owner).forward)
-    names = function.__code__.co_varnames[: function.__code__.co_argcount]
-    for name in names[:2]:
-        if name in kwargs:
-            return (kwargs[name],), {key: kwargs[key] for key in kwargs if key != name}
-        if name not in ("self", "cls"):
-            break
-    return (), kwargs
+    code = inspect.unwrap(type(owner).forward).__code__
+    names = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")]
+    kwargs = {**{name: kwargs[name] for name in names if name in kwargs}, **kwargs}
+    if not args and names and names[0] in kwargs:
+        args = (kwargs.pop(names[0]),)
+    return args, kwargs

@@ -66,9 +66,11 @@ class EagerForward(Forward):
         doubtful = {s for p, s in self.places if p[1] != "parametrized" and not tensors[s].is_leaf}
         doubtful -= {index for place, index in self.places if place[1] == private.PARAMETERS}
         found: set[int] = set()
-        if self.attached or doubtful or self.sources:
+        # Without `attach`, what the rule cannot reach gets no gradient, but an argument must.
+        strict = self.attached or nests.hidden([self.args, self.kwargs]) is not None
+        if strict or doubtful or self.defaults or self.sources:
             found, stray = reached(outputs, self.stops)
-            refuse_stray(self.rule, self.layer, stray)
+            refuse_stray(self.rule, self.layer, stray if strict else None)
         unused = doubtful - found
         self.defaults = [
             index for index in self.defaults if index in found or index < self.arguments
@@ -85,7 +87,7 @@ class EagerForward(Forward):
                     tensors[index].data = used.data  # forward assigned to `.data`
                 self.entries[index] = get_gradient_edge(used)
         true_vjp = None
-        if self.defaults or "vjp" in self.saves:
+        if (self.defaults and self.rule.needs_true_grad) or "vjp" in self.saves:
             true_vjp = KeptGraph(outputs, self.entries, outputs[0].device.type)
         state = {index for _, template in self.values for index in nests.indices(template)}
         held = [(index, tensors[index], private.version(tensors[index])) for index in state]
@@ -101,7 +103,8 @@ class EagerForward(Forward):
             taken.append(output)
         node = named(_Node, type(self.layer).__name__)
         ruled: Sequence[Tensor] = node.apply((self.call, table), *[taken[i] for i in edges])
-        return ruled
+        # The caller gets copies of saved outputs, and is free to change them in place.
+        return [y.clone() for y in ruled] if "outputs" in self.saves else ruled
 
 
 class _Node(Function):
@@ -126,7 +129,8 @@ class _Node(Function):
             raise freed(ctx.culprit)
         run = BackwardPass(call, call.table(ctx.saved_tensors), ctx.needs_input_grad[1:], ctx)
         gradients = run.run(cotangents)
-        if (call.held or call.true_vjp or call.containers) and not private.backward_keeps_graph():
+        holds_tensors = call.held or call.true_vjp or call.containers or call.inner
+        if holds_tensors and not private.backward_keeps_graph():
             ctx.call, ctx.culprit = None, call.culprit()  # autograd frees only what it saved
         return None, *gradients
 

@@ -1,20 +1,31 @@
 """The steps of a ruled forward pass that are the same however torch is running."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import Function
 
 from .._runtime.call import BoundRule, Call, TrueVjp, describe
 from .._state import nests
-from .._state.containers import Container
+from .._state.containers import Container, Entry, inner_entries
 from .._state.nests import Placeholder
-from .._state.owners import SETTINGS, Place, differentiable, holdings, owners_of, parametrized
-from .._state.substitution import Substitution
+from .._state.owners import (
+    SETTINGS,
+    Place,
+    differentiable,
+    holdings,
+    memo_of,
+    owners_of,
+    parametrized,
+)
+from .._state.substitution import substituted
 from .._torch_private import func_levels, in_any_autocast, version
+
+# Called as `around(forward, *args, **kwargs)`, to run forward in a context of its own.
+Around = Callable[..., Any]
 
 
 class Forward:
@@ -32,19 +43,28 @@ class Forward:
         layer: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        around: Around | None = None,
+        inplace: bool = False,
         before: list[tuple[Place, Any]] | None = None,
     ) -> None:
         self.rule, self.layer, self.given = rule, layer, (args, kwargs)
-        self.attached, self.saves = rule._is_attached(), rule._kept
+        self.attached, self.around = rule._is_attached(), around
+        self.saves = tuple([kind for kind in rule._kept if rule.needs_true_grad or kind != "vjp"])
         self.tensors: list[Tensor] = []  # the call's table
         self.args = [nests.extract(arg, self.tensors) for arg in args]
         positional = len(self.tensors)
         self.kwargs = nests.extract(kwargs, self.tensors)
         self.arguments = len(self.tensors)
         self.originals = list(self.tensors)
+        self.inputs = self.args
+        if rule._ready_made:  # however the inputs after the first were passed, it treats them alike
+            self.inputs = self.args + [t for t in self.kwargs.values() if nests.indices(t)]
+            positional = len(nests.indices(self.inputs[:1]))
 
         self.owners = owners_of(rule, layer)
-        self.inplace = any(owner.__dict__.get("inplace") is True for owner in self.owners)
+        self.inplace = inplace or any(
+            owner.__dict__.get("inplace") is True for owner in self.owners
+        )
         self.evaluated = parametrized(self.owners)
         self.before = holdings(self.owners, self.traced) if before is None else before
         self.indices: dict[Tensor, int] = {}  # of the owners' tensors; tied ones share an index
@@ -56,13 +76,17 @@ class Forward:
         self.values: list[Any] = [(p, Placeholder(self.indices[v])) for p, v in self.evaluated]
         self.settings: dict[Any, dict[str, Any]] = {}
         self.containers: list[Container] = []
+        self.inner: list[Entry] = []
+        self.reads_self = not (self.traced or rule._ready_made or rule._stateless_backward())
+        self.inner_before = self.inner_entries(self.before) if self.reads_self else {}
         self.used = list(self.tensors)  # by index, what forward gets
         self.copies: dict[int, int] = {}  # the version of each argument that forward gets a copy of
 
         # Unless the rule sets it, a keyword gets its true gradient, and so does attached state.
         end = len(self.tensors) if self.attached else self.arguments
         self.defaults = [index for index in range(positional, end) if self.varies(index)]
-        self.sources = list(self.defaults)  # the tensors of which a true gradient may be asked
+        # The tensors of which a true gradient may be asked.
+        self.sources = list(self.defaults if rule.needs_true_grad else ())
         if "vjp" in self.saves:
             self.sources += [index for index in range(positional) if self.varies(index)]
 
@@ -96,13 +120,13 @@ class Forward:
         outputs = [self.tensors[index] for index in self.outputs]
         mutated = self.mutated()
         edges = self.edges(outputs) if outputs else []
+        self.check_transparent(result)
         if edges:
             if "inputs" in self.saves:
                 for index in mutated:
                     self.tensors[index] = self.tensors[index].clone()
             ruled = self.connect(edges, outputs)
         else:
-            self.check_transparent(result)
             ruled = outputs
         table = list(self.tensors)
         for index, tensor in zip(self.outputs, ruled, strict=True):
@@ -131,6 +155,7 @@ class Forward:
             shapes=[tensor.shape for tensor in self.tensors[: self.first]],
             args=self.args,
             kwargs=self.kwargs,
+            inputs=self.inputs,
             result=self.result,
             edges=edges,
             outputs=self.outputs,
@@ -142,6 +167,7 @@ class Forward:
             values=self.values,
             settings=self.settings,
             containers=self.containers,
+            inner=self.inner,
         )
 
     def forward(self) -> Any:
@@ -149,14 +175,17 @@ class Forward:
         if any(self.used[index] is not self.tensors[index] for index in range(self.arguments)):
             args = tuple(nests.fill(arg, self.used) for arg in self.args)
             kwargs = nests.fill(self.kwargs, self.used)
-        substitution = Substitution(self.traced)
-        try:
-            for place, index in self.places:
-                if place[1] == "parametrized" or self.used[index] is not self.tensors[index]:
-                    substitution.put(place, self.used[index])
-            return self.rule._call_impl_forward(*args, **kwargs)
-        finally:
-            substitution.undo()
+        substitutes = [
+            (place, self.used[index])
+            for place, index in self.places
+            if place[1] == "parametrized" or self.used[index] is not self.tensors[index]
+        ]
+        forward = self.forward_of(self.rule)
+        return substituted(substitutes, lambda: forward(*args, **kwargs), self.traced)
+
+    def forward_of(self, rule: BoundRule) -> Callable[..., Any]:
+        forward = rule._call_impl_forward
+        return forward if self.around is None else partial(self.around, forward)
 
     def write_back(self, index: int, results: list[Tensor], table: list[Tensor]) -> None:
         """Repeat on the caller's tensor what forward did to its copy."""
@@ -171,24 +200,25 @@ class Forward:
 
     def check_transparent(self, result: Any) -> None:
         """A result that hides its tensors would go back by their true gradient, unnoticed."""
-        if self.outputs:
+        if type(self.result) is Placeholder or (self.traced and self.outputs):
             return
-        for leaf in nests.leaves(result):
-            if isinstance(leaf, torch.fx.Proxy):
-                raise RuntimeError(
-                    f"torch.fx would drop {describe(self.rule, self.layer)}; trace the layer as "
-                    "a leaf module, or under torch.no_grad() to get a graph for inference"
-                )
-            if any(isinstance(v, Tensor) and v.requires_grad for v in _fields(leaf)):
-                raise TypeError(
-                    f"{describe(self.rule, self.layer)} needs a result made of tensors, tuples, "
-                    f"lists, dicts and dataclasses, got a {type(leaf).__name__}"
-                )
+        if any(isinstance(leaf, torch.fx.Proxy) for leaf in nests.leaves(result)):
+            raise RuntimeError(
+                f"torch.fx would drop {describe(self.rule, self.layer)}; trace the layer as "
+                "a leaf module, or under torch.no_grad() to get a graph for inference"
+            )
+        hiding = nests.hidden(result)
+        if hiding is not None:
+            raise TypeError(
+                f"{describe(self.rule, self.layer)} needs a result made of tensors, tuples, "
+                f"lists, dicts and dataclasses, got a {type(hiding).__name__}"
+            )
 
     def note_state(self) -> None:
         """Note what backward is to find on `self`: this call's tensors, writes and settings."""
         before = {(id(owner), store, name): value for (owner, store, name), value in self.before}
-        for place, value in holdings(self.owners, traced=False):
+        after = holdings(self.owners, traced=False)
+        for place, value in after:
             owner, store, name = place
             if before.get((id(owner), store, name), before) is not value:
                 self.values.append((place, nests.extract(value, self.tensors)))
@@ -198,6 +228,17 @@ class Forward:
                 self.settings.setdefault(owner, {})[name] = value
             elif type(value) in (list, dict) and self.rule._stateless_backward() is None:
                 self.containers.append(Container(owner, name, value))
+        if self.reads_self:
+            written = memo_of(self.rule).written_inside
+            for key, entry in self.inner_entries(after).items():
+                if key not in self.inner_before or self.inner_before[key][2] is not entry[2]:
+                    written.add(key)
+                if key in written:
+                    self.inner.append(entry)
+
+    def inner_entries(self, held: list[tuple[Place, Any]]) -> dict[Any, Entry]:
+        values = [value for _, value in held if type(value) not in SETTINGS]
+        return {(id(e[0]), e[1]): e for value in values for e in inner_entries(value)}
 
     def kept_index(self, tensor: Tensor) -> int:
         """The index from which backward reads a tensor that forward left on its owner."""
@@ -228,11 +269,6 @@ def _changes(tensor: Tensor) -> int:
     return version(func_levels(tensor)[-1])  # a batched tensor leaves the count to what it wraps
 
 
-def _fields(value: object) -> list[Any]:
-    opaque = not isinstance(value, (Tensor, nn.Module))
-    return list(getattr(value, "__dict__", {}).values()) if opaque else []
-
-
 @cache
 def named(function: type[Function], layer_name: str) -> Any:
     """A subclass of `function` whose nodes are named after the layer's class."""
@@ -240,6 +276,6 @@ def named(function: type[Function], layer_name: str) -> Any:
 
 
 def refuse_stray(rule: BoundRule, layer: object, stray: str | None) -> None:
-    """An attached rule promises true gradients, which its node can give to its inputs only."""
-    if stray is not None and rule._is_attached():
+    """The node can give gradients to its inputs only, so forward may use nothing else."""
+    if stray is not None:
         raise RuntimeError(f"the forward pass under {describe(rule, layer)} uses {stray}")

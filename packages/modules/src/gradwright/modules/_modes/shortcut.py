@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from .. import _torch_private as private
 from .._runtime.backward import BackwardPass, running
-from .._runtime.call import BoundRule, Call, freed
+from .._runtime.call import BoundRule, Call, blame, freed
 from .._runtime.reach import only_from, stray_among
 from .._runtime.true_vjp import KeptGraph, stand_in
 from .._state.nests import Placeholder
@@ -50,7 +50,7 @@ def leave_shortcut(done: EagerForward) -> None:
         return
     if (
         type(call.args[0]) is type(call.result) is Placeholder
-        and not (call.kwargs or call.values or call.containers or call.autocast)
+        and not (call.kwargs or call.values or call.containers or call.inner or call.autocast)
         and not (done.memo.mutates or done.inplace)
         and call.rule._state is None
         and "_inputs" not in vars(call.layer)  # AnalogVNN's `Layer` needs a view
@@ -109,7 +109,8 @@ class Shortcut:
                 refuse_stray(call.rule, call.layer, stray_among([y], [source]))
             true_vjp = self.true_vjp(y, source) if self.keeps_vjp else None
             y = y.detach().clone() if y is x or private.share_memory(y, x) else y.detach()
-            return self.apply((self, call, y, true_vjp), x)
+            y = self.apply((self, call, y, true_vjp), x)
+            return y.clone() if self.keeps_output else y
         # Forward did something new: finish as the eager path would have.
         memo_of(call.rule).shortcut = None
         if not pure and private.version(x) != was:
@@ -119,7 +120,7 @@ class Shortcut:
             for owner, _, then in self.attributes
             for name, value in then.items()
         ]
-        general = EagerForward(call.rule, call.layer, (x,), {}, before)
+        general = EagerForward(call.rule, call.layer, (x,), {}, before=before)
         general.prepare(used=source)
         return general.finish(y)
 
@@ -192,9 +193,13 @@ class _Node(Function):
         if stateless is None and (torch.is_grad_enabled() or not shortcut.holds()):
             return None, *run.run((cotangent,))
         # Backward ignores `self`, or nothing has changed since forward: no view is needed.
-        outer, running.backward = running.backward, run
+        outer = running.backward
         try:
+            running.backward = run
             gradient = (stateless or call.rule._call_impl_backward)(cotangent)
+        except Exception as error:
+            blame(call, error)
+            raise
         finally:
             running.backward = outer
         if stateless is None and not shortcut.holds():

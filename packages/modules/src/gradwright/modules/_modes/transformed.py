@@ -16,7 +16,7 @@ from .._runtime.reach import UNHELD, Stops, reached, stops_at
 from .._runtime.true_vjp import Replay, ReplayedGraph, random_state, stand_in
 from .._runtime.views import bound_to
 from .._state import nests
-from .._state.owners import SETTINGS, differentiable
+from .._state.owners import SETTINGS, differentiable, memo_of
 from .forward import Forward, named, refuse_stray
 
 
@@ -27,6 +27,7 @@ class TransformedForward(Forward):
         return differentiable(self.tensors[index])
 
     def prepare(self) -> None:
+        memo_of(self.rule)  # shows that the rule has run
         self.copy_arguments()
         self.replay = None
         self.initial: dict[int, Tensor] = {}
@@ -45,9 +46,7 @@ class TransformedForward(Forward):
             device = devices[0] if devices else torch.device("cpu")
             # A copy of the rule, which can still run forward once the rule has been removed.
             own_layer = self.layer is None or self.layer is self.rule
-            forward = (
-                self.rule if own_layer else bound_to(self.rule, self.layer)
-            )._call_impl_forward
+            forward = self.forward_of(self.rule if own_layer else bound_to(self.rule, self.layer))
             settings = [(place, value) for place, value in self.before if type(value) in SETTINGS]
             self.replay = Replay(
                 forward, arguments, self.owners, self.places, settings, device, random_state(device)

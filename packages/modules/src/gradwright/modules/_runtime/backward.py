@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .._state import nests
+from .._state.cleanup import run_and_undo
+from .._state.containers import displaced, exchange
 from .._state.nests import Placeholder
 from .._torch_private import backward_will_reach
-from .call import Call, Gradients
-from .gradients import check_gradient, matched, per_output, result_entries
+from .call import Call, Gradients, blame
+from .gradients import check_arity, check_gradient, matched, per_output, result_entries
 from .views import Views
 
 
@@ -40,7 +42,7 @@ class BackwardPass:
         self.tensors = tensors
         self.wanted = wanted
         self.node = node
-        self.collected: dict[int, Tensor] = {}
+        self.collected: dict[int, Tensor | None] = {}  # None where the rule chose no gradient
         self.true_gradients: dict[int, Tensor | None] = {}
 
     def run(self, cotangents: Gradients) -> list[Tensor | None]:
@@ -55,15 +57,25 @@ class BackwardPass:
         views = self.views = Views(self.call, self.tensors, self)
         if self.call.traced:
             return self._under_autocast(method, views.of(self.call.rule), argument)
-        outer = running.backward
-        try:
+        outer, (then, now) = running.backward, displaced(self.call.inner)
+
+        def run() -> Any:
             running.backward = self
+            exchange(then, now)
             result = self._under_autocast(method, views.of(self.call.rule), argument)
             views.keep_writes()
             return result
-        finally:
+
+        def undo() -> None:
             running.backward, self.views = outer, None
+            exchange(now, then)
             views.close()
+
+        try:
+            return run_and_undo(run, undo)
+        except Exception as error:
+            blame(self.call, error)
+            raise
 
     def _under_autocast(self, method: Callable[[Any, Any], Any], rule: Any, argument: Any) -> Any:
         if self.call.autocast is None:
@@ -73,10 +85,17 @@ class BackwardPass:
 
     def _gradients(self, rule: Any, cotangents: Sequence[Any]) -> dict[int, Any]:
         gradients = self.collected
+        check_arity(self.call, len(cotangents))
         self.take(rule._call_impl_backward(*cotangents))
         unset = [
             index for index in self.call.defaults if index not in gradients and self.needs(index)
         ]
+        if unset and not self.call.rule.needs_true_grad:
+            raise RuntimeError(
+                f"{self.call.culprit()} has `needs_true_grad = False`, but set no gradient for a "
+                f"parameter or keyword of shape {tuple(self.call.shapes[unset[0]])}; give it one, "
+                "or None, with `set_grad_of`"
+            )
         missing = [index for index in unset if index not in self.true_gradients]
         self.true_gradients.update(self._true(missing, self.cotangents))
         for index in unset:
@@ -102,9 +121,11 @@ class BackwardPass:
             self._collect(index, gradient, label)
 
     def _collect(self, index: int, gradient: Any, label: str) -> None:
-        check_gradient(self.call, index, gradient, label)
         earlier = self.collected.get(index)
-        self.collected[index] = gradient if earlier is None else earlier + gradient
+        if gradient is not None:
+            check_gradient(self.call, index, gradient, label)
+            earlier = gradient if earlier is None else earlier + gradient
+        self.collected[index] = earlier
 
     def needs(self, index: int) -> bool:
         if index not in self.call.edges:
@@ -116,7 +137,7 @@ class BackwardPass:
 
     def needs_input_grad(self) -> tuple[bool, ...]:
         return tuple(
-            any(self.needs(index) for index in nests.indices(arg)) for arg in self.call.args
+            any(self.needs(index) for index in nests.indices(arg)) for arg in self.call.inputs
         )
 
     def index_of(self, tensor: Tensor) -> int | None:
@@ -127,13 +148,14 @@ class BackwardPass:
         return None
 
     def set_grad_of(self, tensor: Tensor | None, grad: Tensor | None) -> Tensor | None:
-        if tensor is None or grad is None:
+        # None leaves the true gradient in place, where there is one.
+        if tensor is None or (grad is None and self.call.rule.needs_true_grad):
             return None
         index = self.index_of(tensor)
         if index is not None:
             self._collect(index, grad, "the tensor passed to `set_grad_of`")
             return self.collected[index]
-        if tensor.requires_grad:
+        if tensor.requires_grad and grad is not None:
             raise RuntimeError(
                 f"{self.call.culprit()} called `set_grad_of` on a tensor of shape "
                 f"{tuple(tensor.shape)} that its node cannot reach; pass an argument of the call, "
@@ -145,19 +167,22 @@ class BackwardPass:
         call = self.call
         self.require("vjp")
         cotangents = per_output(call, given, "cotangents to `vjp`")
-        indices = nests.indices(call.args)
+        inputs = indices = nests.indices(call.inputs)
         own = self.cotangents  # given those, one nested pass serves the parameters too
-        if own and all(a is b for a, b in zip(cotangents, own, strict=True)):
-            indices = indices + [index for index in call.defaults if index not in self.collected]
+        is_own = bool(own) and all(a is b for a, b in zip(cotangents, own, strict=True))
+        if is_own:
+            others = [i for i in call.defaults if i not in self.collected and i not in inputs]
+            indices = inputs + others
         gradients = self._true([index for index in indices if self.needs(index)], cotangents)
-        self.true_gradients.update({s: g for s, g in gradients.items() if s in call.defaults})
+        if is_own:
+            self.true_gradients.update({i: g for i, g in gradients.items() if i in call.defaults})
         table: list[Tensor | None] = [None] * call.size
         like = next((cotangent for cotangent in cotangents if cotangent is not None), None)
-        for index in nests.indices(call.args):
+        for index in inputs:
             if index in gradients and like is not None:
                 gradient = gradients[index]
                 table[index] = like.new_zeros(call.shapes[index]) if gradient is None else gradient
-        nested = [nests.fill(arg, table) if nests.indices(arg) else None for arg in call.args]
+        nested = [nests.fill(arg, table) if nests.indices(arg) else None for arg in call.inputs]
         return nested[0] if len(nested) == 1 else tuple(nested)
 
     def _true(self, indices: list[int], cotangents: Gradients) -> dict[int, Tensor | None]:
@@ -168,6 +193,8 @@ class BackwardPass:
         )
 
     def require(self, kind: str) -> None:
+        if kind == "vjp" and not self.call.rule.needs_true_grad:
+            raise RuntimeError(f"{self.call.culprit()} used `vjp`; set `needs_true_grad = True`")
         if kind not in self.call.saves:
             raise RuntimeError(
                 f"{self.call.culprit()} used `{kind}`, which was not kept for it; add {kind!r} to "
@@ -188,6 +215,11 @@ class BackwardPass:
             return nests.fill(call.result, self.tensors)
         args = self.positional()
         return args[0] if len(args) == 1 else args or None
+
+    def operands(self) -> list[Any]:
+        """The arguments that `backward` returns gradients for."""
+        self.require("inputs")
+        return [nests.fill(arg, self.tensors) for arg in self.call.inputs]
 
     def positional(self) -> list[Any]:
         self.require("inputs")

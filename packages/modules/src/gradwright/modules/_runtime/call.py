@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from .._state.containers import Container
+from .._state.containers import Container, Entry
 from .._state.owners import Place
 
 Gradients = Sequence[Tensor | None]
@@ -21,6 +21,9 @@ class BoundRule(Protocol):
     """What running a call needs of a `BackwardModule`."""
 
     linear: bool
+    needs_true_grad: bool
+    _location: str
+    _ready_made: bool
     _kept: tuple[str, ...]
     _state: Any
     _link: Any
@@ -54,6 +57,7 @@ class Call:
     shapes: Sequence[torch.Size]  # of each tensor before the result
     args: Sequence[Any]  # a template per positional argument
     kwargs: Any  # a template
+    inputs: Sequence[Any]  # the arguments that `backward` returns gradients for
     result: Any  # a template
     edges: Sequence[int]  # the inputs of the node
     outputs: Sequence[int]  # the outputs of the node
@@ -65,6 +69,7 @@ class Call:
     values: Sequence[tuple[Place, Any]]  # a template for each thing the owners held
     settings: dict[Any, dict[str, Any]]  # per owner, its numbers and strings
     containers: Sequence[Container]
+    inner: list[Entry]  # what forward assigned deeper inside the owners' attributes
 
     def culprit(self) -> str:
         return describe(self.rule, self.layer)
@@ -89,4 +94,11 @@ def freed(culprit: str) -> RuntimeError:
 
 def describe(rule: BoundRule, layer: object) -> str:
     """Name a rule and its layer, for an error message."""
-    return f"rule `{rule._name()}` of layer `{type(layer).__name__}`"
+    return f"rule `{rule._name()}` of " + (rule._location or f"layer `{type(layer).__name__}`")
+
+
+def blame(call: Call, error: Exception) -> None:
+    """Add the rule and its layer to the message of an error that came out of the rule."""
+    message = error.args[0] if len(error.args) == 1 else None
+    if isinstance(message, str) and not isinstance(error, KeyError) and "rule `" not in message:
+        error.args = (f"{message} (in the backward pass of {call.culprit()})",)

@@ -1,5 +1,7 @@
 """Match what a rule returns with the tensors of its call, and check it."""
 
+import inspect
+from collections import UserDict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +23,18 @@ def result_entries(call: Call) -> list[int | None]:
     return [outputs.index(index) if index in outputs else None for index in entries]
 
 
+def check_arity(call: Call, entries: int) -> None:
+    """A ready-made rule that is written for one output says so, before it meets several."""
+    if call.rule._ready_made and type(call.result) is not Placeholder:
+        code = type(call.rule).backward.__code__  # type: ignore[attr-defined]
+        if not code.co_flags & inspect.CO_VARARGS and (entries > 1 or "outputs" in call.saves):
+            raise RuntimeError(
+                f"{call.culprit()} needs a layer that returns one tensor, but got a "
+                f"{type(call.result).__name__} with {entries} entries; put the rule on the part of "
+                "the layer that computes the one you mean"
+            )
+
+
 def per_output(call: Call, given: Sequence[Any], what: str) -> list[Tensor | None]:
     """Turn one value per entry of the result into one per output of the node."""
     entries = result_entries(call)
@@ -34,14 +48,14 @@ def per_output(call: Call, given: Sequence[Any], what: str) -> list[Tensor | Non
 
 def matched(call: Call, returned: Any) -> list[Match]:
     """The gradients in what `backward` returned, each with the tensor that it is for."""
-    args = call.args
+    args = call.inputs
     given = list(returned) if isinstance(returned, (tuple, list)) else [returned]
     if len(args) == 1 and isinstance(args[0], (tuple, list)) and len(given) == len(args[0]):
         bare = len(given) > 1 or not isinstance(given[0], (tuple, list))
         given = [given] if bare else given
     too_many = any(gradient is not None for gradient in given[len(args) :])
     too_few = any(index in call.edges for arg in args[len(given) :] for index in nests.indices(arg))
-    if too_many or too_few:
+    if too_many or (too_few and not call.rule._ready_made):
         raise RuntimeError(
             f"{call.culprit()} returned {len(given)} gradients for {len(args)} positional "
             "inputs; return a gradient or None for each"
@@ -55,14 +69,14 @@ def matched(call: Call, returned: Any) -> list[Match]:
 
 def _nested(call: Call, template: Any, gradient: Any, label: str) -> list[Match]:
     if gradient is None:
-        return []
+        return [(index, None, label) for index in nests.indices(template)]
     if isinstance(template, Placeholder):
         return [(template.index, gradient, label)]
     parts, given = dict(nests.members(template) or ()), dict(nests.members(gradient) or ())
-    if isinstance(template, (tuple, list)):
-        fits = isinstance(gradient, (tuple, list)) and len(gradient) == len(template)
-    elif isinstance(template, dict):
-        fits = isinstance(gradient, dict) and all(key in parts for key in given)
+    if isinstance(template, (tuple, list, deque)):
+        fits = isinstance(gradient, (tuple, list, deque)) and len(gradient) == len(template)
+    elif isinstance(template, (dict, UserDict)):
+        fits = isinstance(gradient, (dict, UserDict)) and all(key in parts for key in given)
     else:  # a dataclass, whose other fields keep their values
         fits = type(gradient) is type(template) and bool(nests.indices(template))
         given = {key: given[key] for key in given if key in parts and nests.indices(parts[key])}

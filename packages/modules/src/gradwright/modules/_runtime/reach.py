@@ -10,6 +10,8 @@ from .._torch_private import func_levels
 # From a leaf, or a node and its output number, to the indices of the tensors that stand there.
 Stops = dict[Any, list[int]]
 
+_LONG = 100  # nodes
+
 UNHELD = (
     "that is neither an argument nor held by the layer; pass it as an argument or register it "
     "(lazy modules must be initialised first)"
@@ -25,10 +27,13 @@ def stops_at(sources: dict[int, Tensor]) -> Stops:
     return stops
 
 
-def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | None]:
+def reached(
+    outputs: Sequence[Tensor], stops: Stops, compiled: bool = True
+) -> tuple[set[int], str | None]:
     """Walk back from `outputs` as far as `stops`, in the graph of each `torch.func` level.
 
-    Returns the indices that were met, and a description of anything else that was.
+    Returns the indices that were met, and a description of anything else that was. Unless
+    `compiled`, the walk also ends at a region that `torch.compile` made.
     """
     found: set[int] = set()
     stray = None
@@ -40,7 +45,7 @@ def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | No
             found.update(stops[key])
         elif isinstance(key, Tensor):
             stray = f"a tensor of shape {tuple(key.shape)} that requires a gradient, but {UNHELD}"
-        elif key[0] not in seen:
+        elif key[0] not in seen and (compiled or key[0].name() != "CompiledFunctionBackward"):
             seen.add(key[0])
             if key[0].name() == "CheckpointFunctionBackward":
                 stray = (
@@ -50,6 +55,12 @@ def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | No
                 if edge[0] is not None:
                     is_leaf = type(edge[0]).__name__ == "AccumulateGrad"
                     pending.append(edge[0].variable if is_leaf else edge)
+    if len(seen) > _LONG:
+        # Since torch 2.13, freeing a node that Python has seen frees its children recursively, and
+        # a deep graph overflows the C stack. Python bounds the depth when it frees containers, so
+        # let each node's children be released by one.
+        for node in seen:
+            node.metadata["gradwright.children"] = node.next_functions
     return found, stray
 
 

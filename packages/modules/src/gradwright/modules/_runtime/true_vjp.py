@@ -16,8 +16,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from .._state import nests
+from .._state.cleanup import run_and_undo
 from .._state.owners import Place, holdings
-from .._state.substitution import Substitution
+from .._state.substitution import substituted
 from .._torch_private import BUFFERS, func_levels, outside_vmaps, traceable_grad
 from .call import Gradients
 
@@ -101,17 +102,20 @@ class Replay:
         args, kwargs = nests.fill(self.arguments, table)
         now = holdings(self.owners, traced=False)
         random_now = random_state(self.device)
-        substitution = Substitution()
-        try:
-            for place, index in self.places:
-                substitution.put(place, table[index])
+        substitutes = [(place, table[index]) for place, index in self.places]
+
+        def run() -> Any:
             _assign(self.settings)
             _set_random_state(self.device, self.random_state)
-            return self.forward(*args, **kwargs)
-        finally:
+            return substituted(
+                substitutes, lambda: self.forward(*args, **kwargs), keep_writes=False
+            )
+
+        def undo() -> None:
             _set_random_state(self.device, random_now)
-            substitution.undo(keep_writes=False)
             _assign(now)
+
+        return run_and_undo(run, undo)
 
 
 @dataclass

@@ -18,7 +18,7 @@ SETTINGS = frozenset({bool, int, float, complex, str, type(None)})
 # Bookkeeping of torch, of this package and of AnalogVNN's `Layer`.
 INTERNALS = MODULE_INTERNALS | {
     *("forward", "_layer", "_link", "_state", "_memo", "_pass", "_kept", "_backward_module"),
-    *("_inputs", "_outputs"),
+    *("_inputs", "_outputs", "_location"),
 }
 
 
@@ -29,6 +29,7 @@ class Memo:
         self.modes_seen: set[bool] = set()  # the values of `training` that forward has run with
         self.mutates = False  # whether forward changes an argument in place
         self.written_by_backward: set[Any] = set()
+        self.written_inside: set[Any] = set()  # the inner entries that forward has assigned
         self.shortcut: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:

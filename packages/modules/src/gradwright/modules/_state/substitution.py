@@ -1,14 +1,17 @@
 """Make a module use other tensors for the length of one forward pass, in this thread only."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from .._torch_private import CHILDREN, parametrization_cache
+from .cleanup import run_and_undo
 from .owners import Place
 
-_lock = threading.Lock()
+_lock = threading.RLock()
+_ABSENT = object()
 
 
 class _PerThread(dict[str, Any]):
@@ -17,7 +20,7 @@ class _PerThread(dict[str, Any]):
     def __init__(self, original: dict[str, Any]) -> None:
         super().__init__(original)
         self.original = original
-        self.users = 0
+        self.users: set[object] = set()
         self.local = threading.local()
 
     def __getitem__(self, name: str) -> Any:
@@ -53,12 +56,32 @@ class _Evaluated(nn.Module):
         return self.value[0]
 
 
-class Substitution:
-    """A set of substitutes, in force from each `put` until `undo`."""
+def substituted(
+    substitutes: list[tuple[Place, Tensor]],
+    run: Callable[[], Any],
+    traced: bool = False,
+    keep_writes: bool = True,
+) -> Any:
+    """Return `run()`, with each tensor in its place meanwhile.
 
-    def __init__(self, traced: bool = False) -> None:
-        self.traced = traced
-        self.entries: list[tuple[Any, Any, Any, Any]] = []
+    With `keep_writes`, what `run` itself stores in one of those places stays there.
+    """
+    substitution = _Substitution(traced, keep_writes)
+
+    def put_and_run() -> Any:
+        for place, value in substitutes:
+            substitution.put(place, value)
+        return run()
+
+    return run_and_undo(put_and_run, substitution.undo) if substitutes else run()
+
+
+class _Substitution:
+    """Each change is noted before it is made, so that `undo` can follow an interrupt."""
+
+    def __init__(self, traced: bool, keep_writes: bool) -> None:
+        self.traced, self.keep_writes = traced, keep_writes
+        self.entries: list[tuple[Any, Any, Any, Any, Any]] = []
         self.shared: list[tuple[object, str]] = []
 
     def put(self, place: Place, value: Tensor) -> None:
@@ -74,43 +97,37 @@ class Substitution:
             self._register(owner.parametrizations, CHILDREN, name, stand_in)
 
     def _swap(self, store: Any, key: Any, value: Any) -> None:
-        self.entries.append((store, key, store[key], value))
+        self.entries.append((store, key, store[key], value, None))
         store[key] = value
 
     def _register(self, owner: object, store: str, name: str, value: Any) -> None:
         if self.traced:
             self._swap(getattr(owner, store), name, value)
             return
+        self.shared.append((owner, store))
         with _lock:
             registry = vars(owner)[store]
             if not isinstance(registry, _PerThread):
                 registry = vars(owner)[store] = _PerThread(registry)
-            registry.users += 1
-        self.shared.append((owner, store))
+            registry.users.add(self)
         mine = vars(registry.local)
-        self.entries.append((mine, name, mine.get(name, _ABSENT), value))
+        self.entries.append((mine, name, mine.get(name, _ABSENT), value, registry))
         mine[name] = value
 
-    def undo(self, keep_writes: bool = True) -> None:
-        """Put back what was there; where forward stored something else, that stays."""
-        written = []
-        for store, key, before, value in reversed(self.entries):
-            after = store[key]
-            if before is _ABSENT:
-                del store[key]
-                if keep_writes and after is not value:
-                    written.append((store, key, after))
-            elif after is value or not keep_writes:
+    def undo(self) -> None:
+        for store, key, before, value, registry in reversed(self.entries):
+            after = store.get(key, value)
+            written = self.keep_writes and after is not value
+            if registry is not None and before is _ABSENT:
+                store.pop(key, None)
+                if written:
+                    registry[key] = after
+            elif not written:
                 store[key] = before
         for owner, name in self.shared:
             with _lock:
                 registry = vars(owner)[name]
-                for store, key, after in written:
-                    if store is vars(registry.local):
-                        registry[key] = after
-                registry.users -= 1
-                if not registry.users:
-                    vars(owner)[name] = registry.original
-
-
-_ABSENT = object()
+                if isinstance(registry, _PerThread):
+                    registry.users.discard(self)
+                    if not registry.users:
+                        vars(owner)[name] = registry.original

@@ -1,10 +1,14 @@
 """Ready-made backward rules, and the few forward layers that they need.
 
-In the formulas, x is the layer's first input, y its output and g the cotangent of y.
+In the formulas, x is the layer's first input, y its output and g the cotangent of y. It makes no
+difference whether an input is passed by position or by keyword. Inputs that a formula does not
+mention get their true gradients.
 """
 
 from ._adjust import ClipGradient, GradientReversal, ScaleGradient
+from ._attention_lrp import IdentityLRP, NormalizationLRP, UniformLRP, transformer_lrp
 from ._attribution import EpsilonLRP, GuidedBackprop
+from ._convolutional_lrp import GammaLRP, ZBoxLRP, ZPlusLRP, resnet_lrp
 from ._feedback import FeedbackAlignment
 from ._proxy import Proxy
 from ._quantization import (
@@ -26,9 +30,12 @@ __all__ = [
     "FakeQuantize",
     "FastSigmoid",
     "FeedbackAlignment",
+    "GammaLRP",
     "GradientReversal",
     "GuidedBackprop",
+    "IdentityLRP",
     "LearnedStepSize",
+    "NormalizationLRP",
     "Proxy",
     "RotationTrick",
     "Round",
@@ -38,4 +45,9 @@ __all__ = [
     "Spike",
     "StraightThrough",
     "Triangle",
+    "UniformLRP",
+    "ZBoxLRP",
+    "ZPlusLRP",
+    "resnet_lrp",
+    "transformer_lrp",
 ]

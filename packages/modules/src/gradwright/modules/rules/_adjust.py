@@ -17,7 +17,7 @@ def _scaled(gradients: Any, scale: float | Tensor) -> Any:
 
 
 class ScaleGradient(BackwardModule):
-    """Scales the gradient of every positional input: `scale · vjp(g)`.
+    """Scales the gradient of every input: `scale · vjp(g)`.
 
     As in the gradient scaling of MuZero (Schrittwieser et al., 2020).
 
@@ -39,7 +39,7 @@ class ScaleGradient(BackwardModule):
 
 
 class GradientReversal(BackwardModule):
-    """Reverses the gradient of every positional input: `-scale · vjp(g)`.
+    """Reverses the gradient of every input: `-scale · vjp(g)`.
 
     On `nn.Identity`, this is the gradient reversal layer of Ganin and Lempitsky (2015).
 
@@ -60,7 +60,7 @@ class GradientReversal(BackwardModule):
 
 
 class ClipGradient(BackwardModule):
-    """Clips the true gradient v = vjp(g) of every positional input.
+    """Clips the true gradient v = vjp(g) of every input.
 
     By value (Graves, 2013): `clamp(v, -limit, limit)`. By norm (Pascanu et al., 2013):
     `v · min(1, limit / ‖v‖₂)`, over the whole tensor.

@@ -21,6 +21,12 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def non_negative(name: str, value: Any) -> float:
+    if not 0 <= number(name, value) < math.inf:
+        raise ValueError(f"`{name}` must be finite and at least 0, got {value}")
+    return float(value)
+
+
 def factor(name: str, value: Any) -> float | Tensor:
     """A number, or a tensor, which is kept so that a schedule can change it in place."""
     return value if isinstance(value, Tensor) else number(name, value)

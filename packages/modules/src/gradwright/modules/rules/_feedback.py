@@ -65,7 +65,7 @@ class FeedbackAlignment(BackwardModule):
 
     def _transposed_convolution(self, grad: Tensor, feedback: Tensor) -> Tensor:
         layer: Any = self.layer
-        x = self.inputs
+        x = self._operands()[0]
         rank = feedback.dim() - 2
         margins: list[int] = []  # as `functional.pad` takes them: last axis first
         for axis in reversed(range(rank)):

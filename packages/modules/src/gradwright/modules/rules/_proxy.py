@@ -32,8 +32,8 @@ class Proxy(BackwardModule):
 
     def backward(self, *grad_outputs: Tensor | None) -> Any:
         tensors: list[Tensor] = []
-        args = [nests.extract(arg, tensors) for arg in self._positional()]
-        kwargs = self.kwargs
+        args = [nests.extract(arg, tensors) for arg in self._running("inputs").positional()]
+        kwargs = nests.extract(self.kwargs, tensors)
         varied = [index for index, tensor in enumerate(tensors) if differentiable(tensor)]
         cotangents = [grad for grad in grad_outputs if grad is not None]
 
@@ -41,18 +41,19 @@ class Proxy(BackwardModule):
             table = list(tensors)
             for index, value in zip(varied, values, strict=True):
                 table[index] = value.clone()  # `fn` may work in place
-            result = self.fn(*[nests.fill(arg, table) for arg in args], **kwargs)
+            result = self.fn(*[nests.fill(arg, table) for arg in args], **nests.fill(kwargs, table))
             return [leaf for leaf in nests.leaves(result) if differentiable(leaf)]
 
         outputs, pull_back = torch.func.vjp(proxy, *[tensors[index] for index in varied])[:2]
         if [y.shape for y in outputs] != [grad.shape for grad in cotangents]:
             raise RuntimeError(
-                f"`fn` of rule `Proxy` returned shapes {[tuple(y.shape) for y in outputs]}, but "
-                f"layer `{type(self.layer).__name__}` returned "
+                f"`fn` of {self._running('fn').call.culprit()} returned shapes "
+                f"{[tuple(y.shape) for y in outputs]}, but the layer returned "
                 f"{[tuple(grad.shape) for grad in cotangents]}"
             )
         pulled = pull_back([grad.to(y.dtype) for grad, y in zip(cotangents, outputs, strict=True)])
         table: list[Tensor | None] = [None] * len(tensors)
         for index, gradient in zip(varied, pulled, strict=True):
             table[index] = gradient
-        return tuple([nests.fill(arg, table) if nests.indices(arg) else None for arg in args])
+        inputs = args + [value for value in kwargs.values() if nests.indices(value)]
+        return tuple([nests.fill(arg, table) if nests.indices(arg) else None for arg in inputs])

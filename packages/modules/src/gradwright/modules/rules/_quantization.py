@@ -16,6 +16,12 @@ from ._arguments import number, positive
 class StraightThrough(BackwardIdentity):
     """`g`: the layer is differentiated as if it were the identity (Bengio et al., 2013)."""
 
+    saves: tuple[str, ...] | None = ()
+    linear = True
+
+    def backward(self, *grad_outputs: Any) -> Any:
+        return grad_outputs[0] if len(grad_outputs) == 1 else grad_outputs
+
 
 class ClippedStraightThrough(BackwardModule):
     """`g · [low ≤ x ≤ high]` (Hubara et al., 2016).
@@ -34,7 +40,7 @@ class ClippedStraightThrough(BackwardModule):
             raise ValueError(f"`low` must be at most `high`, got {low} and {high}")
 
     def backward(self, grad: Tensor) -> Tensor:
-        x: Tensor = self._positional()[0]
+        x: Tensor = self._operands()[0]
         return grad * ((x >= self.low) & (x <= self.high))
 
 
@@ -68,7 +74,7 @@ class LearnedStepSize(BackwardModule):
 
     def backward(self, grad: Tensor) -> Tensor:
         step = self.step
-        v: Tensor = self.inputs / step
+        v: Tensor = self._operands()[0] / step
         inside: Tensor = (v > self.low) & (v < self.high)
         if self.needs_grad(step):
             slope = torch.where(inside, v.round() - v, v.clamp(self.low, self.high))
@@ -107,7 +113,7 @@ class RotationTrick(BackwardModule):
         code = self.outputs
         if not isinstance(code, Tensor):
             code = next(iter(code.values() if isinstance(code, dict) else code))
-        args = self._positional()
+        args = self._operands()
         rotated = self._rotate_back(grad, args[0].detach(), code.detach())
         true = self.vjp(None, *others)
         first, *rest = true if len(args) > 1 else (true,)

@@ -25,7 +25,7 @@ class FastSigmoid(BackwardModule):
         self.slope = positive("slope", slope)
 
     def backward(self, grad: Tensor) -> Tensor:
-        x: Tensor = self.inputs
+        x: Tensor = self._operands()[0]
         return grad * (1 + self.slope * x.abs()).reciprocal().square()
 
 
@@ -45,7 +45,7 @@ class ATan(BackwardModule):
         self.alpha = positive("alpha", alpha)
 
     def backward(self, grad: Tensor) -> Tensor:
-        x: Tensor = self.inputs
+        x: Tensor = self._operands()[0]
         return grad * (self.alpha / 2) / (1 + (math.pi / 2 * self.alpha * x).square())
 
 
@@ -65,7 +65,7 @@ class Sigmoid(BackwardModule):
         self.slope = positive("slope", slope)
 
     def backward(self, grad: Tensor) -> Tensor:
-        scaled = self.slope * self.inputs
+        scaled = self.slope * self._operands()[0]
         return grad * (self.slope * torch.sigmoid(scaled) * torch.sigmoid(-scaled))
 
 
@@ -85,7 +85,7 @@ class Triangle(BackwardModule):
         self.height = positive("height", height)
 
     def backward(self, grad: Tensor) -> Tensor:
-        x: Tensor = self.inputs
+        x: Tensor = self._operands()[0]
         return grad * (self.height * (1 - x.abs() / self.width).relu())
 
 

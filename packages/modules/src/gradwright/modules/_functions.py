@@ -1,0 +1,118 @@
+"""Rules on torch functions. Each op becomes a small module, to which the rule is attached."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from ._modes.dispatch import apply_rule
+from ._rule import BackwardModule
+from ._runtime.checkpoints import note_scope
+from ._runtime.scopes import Scope, active_scopes, within
+from ._spellings import Spelling, body_of, by_position, spelling_of
+from ._state import nests
+from ._state.owners import differentiable
+from ._torch_private import inline_or_eager, maybe_checkpointed
+from ._wrapper import Wrapper
+
+
+class _Current(threading.local):
+    call: "tuple[Any, Callable[..., Any]] | None" = None  # an op, and how the model spelled it
+
+
+_current = _Current()
+
+
+class Operation(nn.Module):
+    """The layer of a rule on a function: the spelling that the model used, or else the key."""
+
+    def __init__(self, key: Callable[..., Any]) -> None:
+        super().__init__()
+        self.key, self.op = key, spelling_of(key).op
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        current = _current.call
+        function = current[1] if current is not None and current[0] == self.op else self.key
+        return function(*args, **kwargs)
+
+
+def _spelled(call: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer = _current.call
+    try:
+        _current.call = call
+        return forward(*args, **kwargs)
+    finally:
+        _current.call = outer
+
+
+class FunctionRules(Wrapper):
+    """The model's `forward`, which puts the scope in force for the length of each call."""
+
+    def __init__(self, model: nn.Module, rules: dict[str, BackwardModule]) -> None:
+        super().__init__(model)
+        self.scope = _RuledScope(rules, self)
+        self.removed = False
+
+    def remove(self) -> None:
+        self._uninstall()
+        self.removed = True
+
+    def _in_force(self) -> bool:
+        return not self.removed
+
+    def _culprit(self) -> str:
+        return f"the rules on the functions {', '.join(self.scope.rules)}"
+
+    @inline_or_eager
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _refuse_compile()
+        forward = self._beneath(self._module)
+        return within([*active_scopes(), self.scope], forward, *args, **kwargs)
+
+
+class _RuledScope(Scope):
+    def __init__(self, rules: dict[str, BackwardModule], entry: FunctionRules) -> None:
+        super().__init__()
+        self.rules, self.entry = rules, entry
+        self.matched: set[str] = set()
+
+    @inline_or_eager
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        _refuse_compile()
+        spelling, kwargs = spelling_of(func), kwargs or {}
+        if spelling.op in self.rules and any(map(differentiable, nests.leaves((args, kwargs)))):
+            return self._apply(func, spelling, args, kwargs)
+        if spelling.inner and not spelling.inner.isdisjoint(self.rules):
+            # torch hides the inside of its Python functions from a mode, attention's among them.
+            others = active_scopes()
+            if not any(spelling.op in scope.rules for scope in others):
+                return within([*others, self], body_of(func), *args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _apply(self, func: Any, spelling: Spelling, args: tuple[Any, ...], kwargs: Any) -> Any:
+        self.matched.add(spelling.op)
+        if maybe_checkpointed():
+            note_scope(self, self.entry)
+        if kwargs:
+            args, kwargs = by_position(func, args, kwargs)
+        if spelling.swapped and len(args) > 1:
+            args, func = (args[1], args[0], *args[2:]), partial(_swapped, func)
+        inplace = spelling.inplace or kwargs.get("inplace") is True
+        around = partial(_spelled, (spelling.op, func))
+        return apply_rule(self.rules[spelling.op], args, kwargs, around, inplace)
+
+
+def _swapped(function: Any, first: Any, second: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(second, first, *args, **kwargs)
+
+
+def _refuse_compile() -> None:
+    if is_dynamo_compiling():  # Dynamo answers an exception by running the caller eagerly
+        raise RuntimeError(
+            "torch.compile would drop the rules on functions; pass fullgraph=False to run eagerly"
+        )

@@ -1,0 +1,194 @@
+"""Put rules throughout a model, on its modules and on the functions that it calls."""
+
+import copy
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ._attach import install, refuse_out_proj
+from ._attention import ProjectingForward, is_never_called
+from ._binding import Rule
+from ._bypass import BypassCheck
+from ._functions import FunctionRules, Operation
+from ._rule import BackwardModule, RuleState
+from ._spellings import is_torch_function, spelling_of
+from ._wrapper import Wrapper
+
+Named = list[tuple[str, nn.Module]]
+
+
+@contextmanager
+def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, BackwardModule]]:
+    """Attach rules throughout `model` for the length of a `with` block.
+
+    Args:
+        model: The model. It can be matched itself, by type or by the name `""`.
+        rules: Maps keys to rules. A key is a module type, a pattern for the names of
+            `named_modules`, a torch function, or a tuple of these. In a pattern `*` matches any
+            text, dots included. A function matches its op however that is spelled, within calls of
+            `model`. Each module and each function gets a copy of its rule, and where several keys
+            match one, the last wins.
+
+    Yields:
+        The rules in force, by module name or by function.
+
+    Raises:
+        ValueError: If a key without a function matches nothing, or matches an `out_proj` that its
+            attention may never call.
+
+    Warns:
+        UserWarning: At the end of the block, if a key with a function has matched nothing.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}")
+    if not isinstance(rules, Mapping):
+        raise TypeError(f"`rules` must be a dict, got {type(rules).__name__}")
+    named = model.named_modules(remove_duplicate=False)
+    modules = [(name, module) for name, module in named if not isinstance(module, RuleState)]
+    on_modules: dict[nn.Module, tuple[str, Rule]] = {}
+    on_ops: dict[str, tuple[Any, Rule]] = {}
+    awaited = []  # for each key that only a call can match, its ops
+    for key, rule in rules.items():
+        matches, functions = _matches(key, modules)
+        on_modules.update({module: (name, rule) for name, module in reversed(matches)})
+        on_ops.update({spelling_of(function).op: (function, rule) for function in functions})
+        if not matches:
+            awaited.append([spelling_of(function).op for function in functions])
+
+    made: list[Any] = []
+
+    def remove_all() -> None:
+        for handle in reversed(made):
+            handle.remove()
+
+    try:  # as `run_and_undo`, which cannot hold a `yield`
+        try:
+            in_force: dict[Any, BackwardModule] = {}
+            matched = _put_on_functions(model, on_ops, in_force, made)
+            _put_on_modules(model, modules, on_modules, in_force, made)
+            yield in_force
+        finally:
+            remove_all()
+    except KeyboardInterrupt:
+        remove_all()
+        raise
+    for ops in awaited:
+        if matched.isdisjoint(ops):
+            warnings.warn(
+                f"the key for {', '.join(dict.fromkeys(ops))} in `rules` never matched: no call of "
+                "`model` in this block used it. A fused op, such as scaled_dot_product_attention, "
+                "hides its parts, and needs a key of its own",
+                stacklevel=3,
+            )
+
+
+def _matches(key: Any, modules: Named) -> tuple[Named, list[Any]]:
+    """The modules that `key` matches, and the functions in it."""
+    parts = key if isinstance(key, tuple) else (key,)
+    kinds = tuple(part for part in parts if isinstance(part, type))
+    patterns = [part for part in parts if isinstance(part, str)]
+    functions = [part for part in parts if is_torch_function(part)]
+    if len(kinds) + len(patterns) + len(functions) < len(parts):
+        raise TypeError(
+            "a key of `rules` must be a module type, a name pattern or a torch function, "
+            f"got {key!r}"
+        )
+    matches = [
+        (name, module)
+        for name, module in modules
+        if isinstance(module, kinds)
+        or any(name == pattern or (name and fnmatchcase(name, pattern)) for pattern in patterns)
+    ]
+    if not matches and not functions:
+        names = ", ".join(f"{name!r} ({type(module).__name__})" for name, module in modules[:12])
+        raise ValueError(
+            f"{key!r} in `rules` matches no module of the model, which has {names}"
+            + (", ..." if len(modules) > 12 else "")
+        )
+    return matches, functions
+
+
+def _put_on_functions(
+    model: nn.Module, chosen: dict[str, Any], in_force: dict[Any, BackwardModule], made: list[Any]
+) -> set[str]:
+    """Returns the ops that have matched, as a set that grows."""
+    if not chosen:
+        return set()
+    for op, (function, rule) in chosen.items():
+        # It stays attached to its own small module, for a checkpoint that recomputes later.
+        in_force[function] = install(Operation(function), _copy(rule), []).rule
+        in_force[function]._location = f"function `{op}`"
+    entry = FunctionRules(model, {op: in_force[function] for op, (function, _) in chosen.items()})
+    made.append(entry)
+    entry._install()
+    return entry.scope.matched
+
+
+def _put_on_modules(
+    model: nn.Module,
+    modules: Named,
+    chosen: dict[nn.Module, tuple[str, Rule]],
+    in_force: dict[Any, BackwardModule],
+    made: list[Any],
+) -> None:
+    called = set()
+    for name, module in modules:
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj in chosen:
+            _project(name, module, made)
+            called.add(module.out_proj)
+    ruled = {}
+    for name, module in modules:
+        if module in chosen and chosen[module][0] == name:
+            if module not in called:
+                refuse_out_proj(module)
+            rule = ruled[name] = install(module, _copy(chosen[module][1]), made).rule
+            rule._location = f"layer `{type(module).__name__}` at {name!r}" if name else ""
+    in_force.update(ruled)
+    made.append(BypassCheck(model, ruled))
+    made[-1].install()
+
+
+def _project(name: str, attention: nn.MultiheadAttention, made: list[Any]) -> None:
+    """Have `attention` call its `out_proj`, beneath any rules that it has itself."""
+    store, key = _beneath_all(attention)
+    if type(attention).forward is nn.MultiheadAttention.forward and store.get(key) is None:
+        made.append(_Projection(attention))
+        store[key] = made[-1].forward
+    elif not isinstance(store.get(key), ProjectingForward) and is_never_called(attention.out_proj):
+        raise ValueError(
+            f"`rules` matches the `out_proj` of {name!r}, an attention with a forward pass of its "
+            "own that may never call it; leave it out, or make it an nn.Linear that forward calls"
+        )
+
+
+class _Projection:
+    def __init__(self, attention: nn.MultiheadAttention) -> None:
+        self.forward = ProjectingForward(attention)
+
+    def remove(self) -> None:
+        store, key = _beneath_all(self.forward.attention)
+        if store.get(key) is self.forward and key == "forward":
+            del store[key]
+        elif store.get(key) is self.forward:
+            store[key] = None
+
+
+def _beneath_all(module: nn.Module) -> tuple[dict[str, Any], str]:
+    """Where the instance's own `forward` is kept, or would be, under its wrappers."""
+    store, key = vars(module), "forward"
+    while isinstance(store.get(key), Wrapper):
+        store, key = vars(store[key]), "_previous"
+    return store, key
+
+
+def _copy(rule: Rule) -> Rule:
+    """A rule with state of its own. The functions and modules that it calls are not copied."""
+    if not isinstance(rule, BackwardModule) or rule.get_layer() is not None:
+        return rule  # binding makes an instance, or says why it cannot
+    called = [v for v in vars(rule).values() if callable(v) and not isinstance(v, RuleState)]
+    shared = [vars(rule).get(name) for name in rule._shared]
+    return copy.deepcopy(rule, {id(value): value for value in called + shared})

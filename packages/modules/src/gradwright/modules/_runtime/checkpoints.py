@@ -1,0 +1,59 @@
+"""Make a checkpoint recompute its region with the rules that it first ran with, or raise."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from .._torch_private import enclosing_checkpoints
+from .scopes import Scope, active_scopes, within
+
+
+class Removable(Protocol):
+    """Something that brings rules to a module's forward pass until it is taken off."""
+
+    def _in_force(self) -> bool: ...
+    def _culprit(self) -> str: ...
+
+
+class _Recomputation:
+    """Takes the place of the function that recomputes a region."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.called: set[Removable] = set()
+        self.scopes: set[Scope] = set()  # those that were in force around the region
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        for removable in self.called:
+            if not removable._in_force():
+                raise RuntimeError(
+                    f"a checkpoint would recompute its region without {removable._culprit()}, "
+                    "which has been removed since forward; run backward inside the `with` block"
+                )
+        return within([*active_scopes(), *self.scopes], self.function, *args, **kwargs)
+
+
+def note_call(removable: Removable) -> None:
+    """Tell the checkpoints around this call that they cannot do without `removable`."""
+    for holder, name, recomputing in enclosing_checkpoints():
+        if not recomputing:
+            _recomputation(holder, name).called.add(removable)
+        elif removable not in _recomputation(holder, name).called:
+            raise RuntimeError(
+                f"a checkpoint is recomputing its region with {removable._culprit()}, which was "
+                "not there in forward; run both passes inside the `with` block, or both outside"
+            )
+
+
+def note_scope(scope: Scope, entry: Removable) -> None:
+    """Have the checkpoints inside the model, whose call `entry` noted, bring `scope` back."""
+    for holder, name, recomputing in enclosing_checkpoints():
+        recomputation = _recomputation(holder, name)
+        if not recomputing and entry not in recomputation.called:
+            recomputation.scopes.add(scope)
+
+
+def _recomputation(holder: Any, name: str) -> _Recomputation:
+    function = getattr(holder, name)
+    found = function if isinstance(function, _Recomputation) else _Recomputation(function)
+    setattr(holder, name, found)
+    return found
