@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._calls.errors import argument_name, require_callable
-from ._calls.higher import gradients, recording
-from ._data import trees
+from ._calls.higher import gradients
+from ._data import sparse, trees
 from ._data.arrays import Array, inexact, is_tensor, widened
 from ._data.vectors import Space, as_vector
 from ._numpy_op import NumpyOp
+from ._torch_private import recorded
 
 Flat = Callable[[Sequence[Tensor]], Tensor]  # the checked tensors -> every output, as one vector
 
@@ -54,6 +55,10 @@ def check_derivatives(
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"`order` must be a positive integer, but got {order!r}.")
     tensors, paths, template = trees.flatten(args, is_tensor)
+    patterns = {}  # a sparse matrix is checked by its stored values
+    for i, t in enumerate(tensors):
+        if sparse.is_matrix(t):
+            patterns[i], tensors[i] = sparse.split(t)
     chosen = [i for i, t in enumerate(tensors) if t.requires_grad]
     chosen = chosen or [i for i, t in enumerate(tensors) if inexact(t.dtype)]
     if not chosen:
@@ -65,6 +70,7 @@ def check_derivatives(
     def flat(function: Callable[..., Any], values: Sequence[Tensor]) -> Tensor:
         replaced = dict(zip(chosen, values, strict=True))
         leaves = [replaced.get(i, t).clone() for i, t in enumerate(doubles)]
+        leaves = [patterns[i].to_torch(t) if i in patterns else t for i, t in enumerate(leaves)]
         result = function(*trees.fill(template, leaves), **(kwargs or {}))
         outputs = trees.flatten(result, lambda leaf: is_tensor(leaf) and inexact(leaf.dtype))[0]
         if not outputs:
@@ -73,8 +79,10 @@ def check_derivatives(
             )
         return as_vector(outputs)
 
-    with recording():
-        doubles = [t.detach().to(widened(t.dtype), copy=True) for t in tensors]
+    doubles: list[Tensor] = []
+
+    def check() -> None:
+        doubles.extend(t.detach().to(widened(t.dtype), copy=True) for t in tensors)
         point = [doubles[i] for i in chosen]
         rules = fn._each_rule() if isinstance(fn, NumpyOp) else {}
         whole: Flat = functools.partial(flat, fn)
@@ -90,6 +98,8 @@ def check_derivatives(
             subject = f"`{name}`" if k == 1 else f"`{name}` at order {k}"
             for i, argument in enumerate(names):
                 _check_argument(whole, candidates, point, i, f"{subject} for {argument}", rtol)
+
+    recorded(check)
 
 
 def _gradient_of(function: Flat, point: Sequence[Tensor]) -> Flat:

@@ -18,13 +18,14 @@ from . import _torch_private as private
 from ._autograd.kernels import Layout
 from ._autograd.node import untraced
 from ._calls.call import Call
-from ._calls.op import NodeOp, ops_by_key
+from ._calls.op import NodeOp, declared_outputs, ops_by_key, plain_leaves
 from ._data import trees
 from ._data.arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
 
 _Work = Callable[[list[Tensor]], Sequence[Tensor]]
 _TICKETS_PER_CALL = 2**32
 
+# A job is what one node of a compiled graph runs. It goes with its op, which it does not keep.
 _jobs: dict[str, tuple[_Work, list[tuple[int, torch.dtype, torch.device]]]] = {}
 _running: dict[int, Call] = {}  # each lives as long as the memory of its ticket
 _numbers = itertools.count()
@@ -34,41 +35,19 @@ def obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Say why a call cannot be part of a graph, or return ""."""
     if private.forward_mode_active() and not private.transforms_active():
         return "compiled graphs drop the tangents of dual tensors, so use torch.func.jvp"
-    leaves = _plain_leaves((args, kwargs))
+    leaves = plain_leaves((args, kwargs))
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
         return "pass only tensors, numbers, strings and None, in tuples, lists and dicts"
+    if any(isinstance(leaf, Tensor) and leaf.layout is not torch.strided for leaf in leaves):
+        return "compiled graphs hold no sparse tensors"
     return "" if any(is_tensor(leaf) for leaf in leaves) else "it has no tensor argument"
-
-
-def _plain_leaves(node: Any) -> list[Any]:
-    if type(node) not in (tuple, list, dict):
-        return [node]
-    children = node.values() if isinstance(node, dict) else node
-    return [leaf for child in children for leaf in _plain_leaves(child)]
 
 
 def trace(op: NodeOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an op from code that is being compiled."""
-    shapes = (
-        op._output_shapes(*args, **kwargs) if callable(op._output_shapes) else op._output_shapes
-    )
-    inputs = [leaf for leaf in _plain_leaves((args, kwargs)) if is_tensor(leaf)]
-    dtype = torch.complex128 if any(t.is_complex() for t in inputs) else torch.float64
-    declared = _as_tensors(shapes, dtype)
+    declared = declared_outputs(op, args, kwargs)
     outputs = _in_graph(op._key, args, kwargs, declared)
     return trees.fill(trees.flatten(declared, is_tensor)[2], outputs)
-
-
-def _as_tensors(shapes: Any, dtype: torch.dtype) -> Any:
-    if shapes is None or isinstance(shapes, Tensor):
-        return shapes
-    if isinstance(shapes, dict):
-        return {key: _as_tensors(child, dtype) for key, child in shapes.items()}
-    if not isinstance(shapes, (tuple, list)):
-        raise TypeError(f"`output_shapes` must hold shapes or tensors, but holds {shapes!r}.")
-    if all(isinstance(n, (int, torch.SymInt)) for n in shapes):
-        return torch.empty(tuple(shapes), dtype=dtype, device=CPU)
-    return trees.rebuild(shapes, {i: _as_tensors(child, dtype) for i, child in enumerate(shapes)})
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -118,12 +97,16 @@ class _TracedCall(Call):
     ticketed = True
 
     def __init__(self, op: NodeOp, output_likes: list[Like]) -> None:
-        self.op, self.output_likes = op, output_likes
-        model = op._new_call()
+        # The compiler keeps its fake graphs, and so this call, which must not keep the op.
+        self.key, self.output_likes, model = op._key, output_likes, op._new_call()
         self.name, self.max_order = model.name, model.max_order
         self.guards_keywords = model.guards_keywords
-        self.signature = model.signature  # type: ignore[method-assign]
-        self.beyond_max_order = model.beyond_max_order  # type: ignore[method-assign]
+
+    def signature(self) -> Any:
+        return ops_by_key[self.key]._new_call().signature()
+
+    def beyond_max_order(self) -> Any:
+        return ops_by_key[self.key]._new_call().beyond_max_order()
 
     def evaluate(self, inputs: Sequence[Tensor], batch: Shape) -> Sequence[Tensor]:
         rank = len(batch)
@@ -150,13 +133,14 @@ class _TracedCall(Call):
         # The compiler's disk cache is keyed on the graph's text, so the name spells out the kinds.
         job = f"{next(_numbers)} {self.name} {[tuple(map(str, kind)) for kind in kinds]}"
         _jobs[job] = (work, kinds)
+        weakref.finalize(ops_by_key[self.key], _jobs.pop, job)
         sizes = [n for shape, _, _ in likes for n in (*batch, *shape)]
         results: list[Tensor] = _run_job(job, [t.detach() for t in tensors], sizes)
         return results
 
     def _start(self, inputs: Sequence[Tensor], rank: int) -> tuple[Call, list[Tensor]]:
         """Run the real forward. Return the call, and the outputs with a ticket that owns it."""
-        call = self.op._new_call()
+        call = ops_by_key[self.key]._new_call()
         args, kwargs = self.unflatten(inputs)
         call.bind(tuple(args), kwargs)
         call.input_likes = [(shape[rank:], *rest) for shape, *rest in call.input_likes]  # type: ignore[misc]
@@ -188,6 +172,11 @@ class _TracedCall(Call):
 
 @torch.library.custom_op("gradwright_bridge::run_job", mutates_args=())
 def _run_job(job: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    if job not in _jobs:
+        raise RuntimeError(
+            f"A compiled graph needs the op `{job.split()[1]}`, which has been deleted. Keep the "
+            "op for as long as the graph or its backward pass may run."
+        )
     with torch.no_grad():
         results = untraced(_jobs[job][0], tensors)
     _check_declaration(job.split()[1], results, _likes(job, sizes))

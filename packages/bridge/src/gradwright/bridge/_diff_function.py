@@ -2,6 +2,7 @@
 
 import copyreg
 import inspect
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from torch import Tensor
 from ._autograd.node import untraced
 from ._calls import quick
 from ._calls.call import Call, State
+from ._calls.closures import watch_for_closures
 from ._calls.results import read_gradients, read_outputs
 from ._data import trees
-from ._data.arrays import Array, Group, Shape, to_array
+from ._data.arrays import Array, Group, Shape, on_host, to_array
 from ._data.snapshot import take_snapshot
 
 
@@ -55,9 +57,11 @@ class _ContextCall(Call):
     mapped = False
     vjp_name = "backward"
 
-    def __init__(self, fun: Any, ctx: Any) -> None:
-        self.fun, self.ctx = fun, ctx
-        self.name = type(fun).__name__
+    def __init__(self, op: Any, fun: Any, ctx: Any) -> None:
+        self.op, self.fun, self.ctx = op, fun, ctx
+        self.name, self.function = type(fun).__name__, fun.forward
+        if op._unused and torch.is_grad_enabled():
+            op._unused, self.function = False, watch_for_closures(self.name, self.function)
 
     def signature(self) -> inspect.Signature:
         signature = inspect.signature(self.fun.forward)
@@ -81,7 +85,7 @@ class _ContextCall(Call):
         return outputs
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
-        args, _ = self.unflatten([to_array(tensor) for tensor in inputs])
+        args, _ = self.unflatten([to_array(tensor) for tensor in on_host(inputs)])
         return read_outputs(self, self.quick_forward(args, state))
 
     def quick_vjp(self, node: Any, cotangent: Array) -> Any:
@@ -92,7 +96,7 @@ class _ContextCall(Call):
         if state is None:
             state = self.state = State()
         ctx = take_snapshot(self.start).restore({}) if self.mapped else self.ctx
-        returned = self.fun.forward(ctx, *args)
+        returned = self.function(ctx, *args)
         if not isinstance(returned, (tuple, list)) or not returned:
             raise TypeError(
                 f"forward of `{self.name}` returned {trees.describe(returned)}; "
@@ -121,7 +125,8 @@ class _ContextCall(Call):
         else:
             needed = {path[1] for path, flag in zip(self.input_paths, wanted, strict=True) if flag}
             needs = (False, *(position in needed for position in range(self.arity)))
-        nested = trees.fill(self.result, [to_array(t) for t in self.all_cotangents(cotangents)])
+        arrays = [to_array(t) for t in on_host(self.all_cotangents(cotangents))]
+        nested = trees.fill(self.result, arrays)
         returned = self.call_backward(state, needs, (nested,) if self.bare else nested)
         return read_gradients(self, "backward", returned, wanted)
 
@@ -171,21 +176,23 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
     if isinstance(fun, type) and inspect.isfunction(inspect.getattr_static(fun, "forward")):
         raise TypeError(f"`fun` must be an instance, but got the class {fun.__name__} itself.")
 
+    notes = types.SimpleNamespace(_unused=True)  # stands for the op; see `Call.op`
+
     def apply(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
         if isinstance(ctx, Tensor):
             raise TypeError(
                 "The first argument of `apply` is the ctx: expected None or an earlier call's "
                 "ctx, but got a tensor. Call it as apply(None, *inputs)."
             )
-        return untraced(_apply, fun, ctx, inputs)
+        return untraced(_apply, notes, fun, ctx, inputs)
 
     namespace = {"apply": staticmethod(apply), "_fun": fun, "__module__": __name__}
     name = f"{type(fun).__name__}Function"
     return _AutogradFunctionType(name, (torch.autograd.Function,), namespace)
 
 
-def _apply(fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    call = _ContextCall(fun, ctx)
+def _apply(notes: Any, fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    call = _ContextCall(notes, fun, ctx)
     if quick.covers(args) and not any(map(Tensor.is_inference, args)):
         call.tracked = torch.is_grad_enabled()
         result = quick.run(call, args)

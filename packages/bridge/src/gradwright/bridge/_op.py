@@ -9,6 +9,7 @@ from . import _torch_private as private
 from ._autograd.node import untraced
 from ._calls.op import NodeOp
 from ._data import trees
+from ._solve.failure import require_choice
 
 
 class BlackBoxOp(NodeOp):
@@ -47,3 +48,20 @@ class BlackBoxOp(NodeOp):
         if call.arguments is not None:  # the caller may refill a list or a dict before backward
             call.arguments = trees.copy_containers(call.arguments)
         return trees.fill(call.result, outputs)
+
+
+class SolverOp(BlackBoxOp):
+    """An op whose calls are `SolutionCall`s."""
+
+    _on_failure = "raise"
+    _last_result: Any = None  # its nesting and shapes, for a call in which every example fails
+
+    def __init__(
+        self, solver: Callable[..., Any], output_shapes: Any, workers: int, on_failure: str
+    ) -> None:
+        super().__init__(solver, output_shapes, workers)
+        require_choice(on_failure)
+        self._on_failure = on_failure
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_last_result": None}

@@ -1,7 +1,6 @@
 """Running code written for one example over a batch."""
 
 import contextlib
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -21,21 +20,36 @@ def loop(
     name: str,
 ) -> list[Tensor]:
     """Apply `function` to each example of a batch that is not empty, and stack the results."""
+    return stack(each(function, examples(operands, batch), workers), batch, name)
+
+
+def examples(operands: Sequence[Any], batch: Shape) -> list[list[Any]]:
     operands = [t if t is None else t.detach() for t in operands]
-    examples = ([t if t is None else t[index] for t in operands] for index in np.ndindex(*batch))
-    if workers > 1 and math.prod(batch) > 1:
-        gpu = next((t.device for t in operands if t is not None and t.is_cuda), None)
-        stream = None if gpu is None else torch.cuda.current_stream(gpu)
+    return [[t if t is None else t[index] for t in operands] for index in np.ndindex(*batch)]
 
-        def work(example: list[Any]) -> Sequence[Tensor]:
-            # A new thread inherits neither the grad mode nor the stream.
-            with torch.no_grad(), torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                return function(example)
 
-        with ThreadPoolExecutor(workers) as pool:
-            rows = list(pool.map(work, examples))
-    else:
-        rows = [function(example) for example in examples]
+def each(function: Callable[[Any], Any], examples: Sequence[Any], workers: int) -> list[Any]:
+    """Apply `function` to each list of tensors, on up to `workers` threads."""
+    if workers == 1 or len(examples) < 2:
+        return [function(example) for example in examples]
+    gpu = next((t.device for t in examples[0] if t is not None and t.is_cuda), None)
+    stream = None if gpu is None else torch.cuda.current_stream(gpu)
+
+    def work(example: Any) -> Any:
+        # A new thread inherits neither the grad mode nor the stream. And it must run its own
+        # backward passes: in a backward pass, the device's thread is the one that waits here.
+        on_stream = torch.cuda.stream(stream) if stream else contextlib.nullcontext()
+        with torch.no_grad(), torch.autograd.set_multithreading_enabled(False), on_stream:
+            return function(example)
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        return list(pool.map(work, examples))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def stack(rows: Sequence[Sequence[Tensor]], batch: Shape, name: str) -> list[Tensor]:
     shapes = {tuple(tuple(t.shape) for t in row) for row in rows}
     if len(shapes) > 1:
         first, second, *_ = sorted(shapes)

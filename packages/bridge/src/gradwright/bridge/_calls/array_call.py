@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._data import trees
-from .._data.arrays import Array, precision_of, to_array
+from .._data.arrays import Array, on_host, precision_of, to_array
 from .call import Call
 
 
@@ -35,14 +35,11 @@ class ArrayCall(Call):
             tensor = tensor.float()
         return to_array(tensor, self.copy)
 
-    def unflatten(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
-        if self.arguments is None:
-            return values, {}
-        args, kwargs = trees.fill(self.own(self.arguments), values)
-        return args, kwargs
+    def to_arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
+        return [self.to_array(tensor) for tensor in on_host(tensors)]
 
     def call_function(self, inputs: Sequence[Tensor]) -> Any:
-        args, kwargs = self.unflatten([self.to_array(tensor) for tensor in inputs])
+        args, kwargs = self.unflatten(self.to_arrays(inputs))
         return self.function(*args, **kwargs)
 
 

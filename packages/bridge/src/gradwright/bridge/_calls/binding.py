@@ -1,13 +1,14 @@
 """How the tensors of a call, which autograd sees as flat lists, are nested for the user."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._data import trees
+from .._data import sparse, trees
 from .._data.arrays import CPU, Group, Like, Shape, inexact, is_tensor, zeros
 
 BARE = trees.Placeholder(0)  # the template of a lone array
@@ -24,6 +25,7 @@ class Binding:
     arguments: Any = None  # the template of (args, kwargs); None if all are positional tensors
     input_paths: list[trees.Path]
     input_likes: list[Like]
+    patterns: Mapping[int, sparse.Pattern] = MappingProxyType({})  # of the sparse inputs
     arity: int
     result: Any = None  # the template of the result, known once the function has returned
     output_paths: list[trees.Path] | None = None
@@ -42,6 +44,11 @@ class Binding:
             plain = plain and isinstance(arg, Tensor)
         if not plain:
             inputs, self.input_paths, self.arguments = trees.flatten((args, kwargs), is_tensor)
+        for i, t in enumerate(inputs):
+            if t.layout is not torch.strided and sparse.is_matrix(t):
+                pattern, values = sparse.split(t)
+                inputs = [*inputs[:i], values, *inputs[i + 1 :]]
+                self.patterns = {**self.patterns, i: pattern}
         self.input_likes = [
             (() if t.is_nested else t.shape, t.dtype, CPU if t.is_cpu else t.device) for t in inputs
         ]
@@ -49,10 +56,23 @@ class Binding:
 
     def unflatten(self, values: Sequence[Any]) -> tuple[Sequence[Any], dict[str, Any]]:
         """Return the args and kwargs with `values` in place of the tensors."""
+        if self.patterns:
+            values = self.with_patterns(values)
         if self.arguments is None:
             return values, {}
-        args, kwargs = trees.fill(self.arguments, values)
+        args, kwargs = trees.fill(self.own(self.arguments), values)
         return args, kwargs
+
+    def own(self, tree: Any) -> Any:
+        """Return the arguments other than tensors as user code is to get them."""
+        return tree
+
+    def with_patterns(self, values: Sequence[Any]) -> list[Any]:
+        """Put the sparse inputs together again: an array for SciPy, or a tensor for torch."""
+        values = list(values)
+        for i, pattern in self.patterns.items():
+            values[i] = (pattern.to_torch if is_tensor(values[i]) else pattern.to_scipy)(values[i])
+        return values
 
     def all_cotangents(self, cotangents: Group, batch: Shape = ()) -> list[Tensor]:
         """Give unused outputs a zero cotangent."""

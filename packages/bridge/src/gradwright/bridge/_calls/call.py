@@ -2,6 +2,7 @@
 
 import math
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from .. import _torch_private as private
 from .._autograd.batching import loop, made_up_example
 from .._autograd.kernels import Layout, Point, Primal, Request
 from .._autograd.node import Guard, differentiating, run
-from .._data.arrays import CPU, Array, Group, Shape, inexact, zeros
+from .._data.arrays import CPU, Array, Group, Shape, inexact, likes_of, zeros
 from .._data.vectors import Space, unit_vector
 from .binding import Binding
-from .errors import input_name, require_dense
+from .errors import input_name, require_dense, require_visible
 
+_MANY_CALLS = 1000
 _MAX_KEPT_ENTRIES = 2**24  # of a Jacobian built to derive one mode from the other: 128 MiB
 
 
@@ -45,6 +47,7 @@ class Call(Binding):
     call must hold no tensor of the graph.
     """
 
+    op: Any  # what outlives the call, and remembers which warnings have been given
     workers = 1
     vjp_name = "vjp"  # what the user calls it
     max_order: float = 1
@@ -84,9 +87,18 @@ class Call(Binding):
     ) -> Group:
         """Return a tangent or None per output; by default, from one `vjp` per output entry."""
         wanted = [tangent is not None for tangent in tangents]
+        entries = Space(self.output_likes, self.inexact_outputs)
+        if entries.size >= _MANY_CALLS and not getattr(self.op, "_warned_of_cost", False):
+            self.op._warned_of_cost = True
+            warnings.warn(
+                f"Forward mode through `{self.name}` calls its {self.vjp_name} {entries.size:,} "
+                "times, once for each entry of the output. Give it a `jvp` rule with `numpy_op`, "
+                "or use `implicit` or `spsolve`, to make that one call.",
+                stacklevel=2,
+            )
         return transpose(
             lambda basis: self.vjp(state, inputs, outputs, basis, wanted),
-            Space(self.output_likes, self.inexact_outputs),
+            entries,
             Space(self.input_likes, wanted),
             tangents,
             state,
@@ -113,8 +125,10 @@ class Call(Binding):
         for i, tensor in enumerate(inputs):
             require_dense(self, i, tensor)
         self.tracked = differentiating()
-        if self.arguments and self.arguments[1] and self.tracked and self.guards_keywords:
-            inputs = [self._guard_keyword(i, tensor) for i, tensor in enumerate(inputs)]
+        if self.arguments and self.tracked and self.guards_keywords:
+            require_visible(self)
+            if self.arguments[1]:
+                inputs = [self._guard_keyword(i, tensor) for i, tensor in enumerate(inputs)]
         if private.transforms_active():
             self.ticketed = True
         outputs = run(Primal(self), inputs)
@@ -136,7 +150,7 @@ class Call(Binding):
         if not self.ticketed:
             self.state = state = State()
             outputs = self.forward(state, inputs)
-            self.output_likes = [(t.shape, t.dtype, t.device) for t in outputs]
+            self.output_likes = likes_of(outputs)
             return outputs
         self.states = {}
         first = self.first_ticket

@@ -1,7 +1,9 @@
 """Naming the culprit in an error message."""
 
 import inspect
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,13 +18,36 @@ def require_callable(name: str, value: Any) -> None:
         raise TypeError(f"`{name}` must be callable, but got {trees.describe(value)}.")
 
 
+def require_positive(name: str, number: Any) -> None:
+    if not (isinstance(number, (int, float)) and number > 0):
+        raise ValueError(f"`{name}` must be a positive number, but got {number!r}.")
+
+
 def require_dense(call: Binding, i: int, t: Tensor) -> None:
     if t.layout is not torch.strided or t.is_meta or t.is_nested or t.is_quantized:
         kinds = {"meta": t.is_meta, "nested": t.is_nested, "quantized": t.is_quantized}
         raise TypeError(
             f"`{call.name}` got a {next((k for k in kinds if kinds[k]), 'sparse')} tensor for "
-            f"{input_name(call, i)}; expected a dense tensor that holds its values."
+            f"{input_name(call, i)}; expected a dense tensor that holds its values, "
+            "or a sparse COO or CSR matrix."
         )
+
+
+def require_visible(call: Binding) -> None:
+    """Refuse a trainable tensor in a container that `trees` does not open."""
+
+    def visit(leaf: Any, path: trees.Path) -> Any:
+        if isinstance(leaf, (deque, set, frozenset, Mapping, SimpleNamespace)):
+            held = vars(leaf) if isinstance(leaf, SimpleNamespace) else leaf
+            values = list(held.values() if isinstance(held, Mapping) else held)
+            if trees.flatten(values, lambda t: isinstance(t, Tensor) and t.requires_grad)[0]:
+                raise TypeError(
+                    f"`{call.name}` got a trainable tensor inside a {type(leaf).__name__}, "
+                    f"in {_place(call, path)}. Use a tuple, list, dict or dataclass, or detach it."
+                )
+        return leaf
+
+    trees.map_leaves(visit, call.arguments)
 
 
 def misfit(call: Binding, source: str, where: str, problem: Exception) -> RuntimeError:
@@ -30,7 +55,11 @@ def misfit(call: Binding, source: str, where: str, problem: Exception) -> Runtim
 
 
 def input_name(call: Binding, i: int) -> str:
-    by_keyword, key, *path = (0, i) if call.arguments is None else call.input_paths[i]
+    return _place(call, (0, i) if call.arguments is None else call.input_paths[i])
+
+
+def _place(call: Binding, where: trees.Path) -> str:
+    by_keyword, key, *path = where
     name = f"keyword `{key}`" if by_keyword else argument_name(call.signature, key)
     return name + trees.subscripts(tuple(path))
 

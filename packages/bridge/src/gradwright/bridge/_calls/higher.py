@@ -1,16 +1,16 @@
 """Derivatives that no rule gives directly: by finite differences, or by autograd through a rule."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .._autograd.kernels import Point, Replay, Request
 from .._autograd.node import run
-from .._data.arrays import CPU, Group, inexact, precision_of, widened
+from .._data.arrays import CPU, Group, inexact, on_host, precision_of, widened
 from .._data.vectors import inner
+from .._torch_private import recorded
 from .call import Call
 
 # (inputs, outputs, cotangents, tangents) -> ⟨cotangents, J·tangents⟩, as a differentiable scalar
@@ -28,8 +28,9 @@ def central_difference(
 
     No entry x of an input moves by more than `step * max(|x|, 1)`.
     """
-    origin = [x.detach().to(CPU, widened(x.dtype)) for x in inputs]
-    moves = [d if d is None else d.detach().to(x) for x, d in zip(origin, direction, strict=True)]
+    origin = [x.detach().to(widened(x.dtype)) for x in on_host(inputs)]
+    pairs = zip(origin, on_host(direction), strict=True)
+    moves = [d if d is None else d.detach().to(x) for x, d in pairs]
     sizes = [
         float((d.abs() / x.abs().clamp(min=1)).max())
         for x, d in zip(origin, moves, strict=True)
@@ -72,19 +73,12 @@ def by_differences(call: Call, point: Point, request: Request, step: float | Non
         likes = twin.input_likes if lower.cotangents is None else twin.output_likes
         vector = [
             t if t is None else t.to(device, widened(t.dtype))
-            for t, (_, _, device) in zip(lower.vectors[0], likes, strict=True)
+            for t, (_, _, device) in zip(on_host(lower.vectors[0]), likes, strict=True)
         ]
         field = {"directions": [vector]} if lower.cotangents is None else {"cotangents": vector}
         return twin.first_derivative(Point(inputs, outputs, None), lower._replace(**field))
 
     return central_difference(call, point.inputs, request.directions[-1], first, step)
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[None]:
-    """Record a graph of our own, even inside a Function, a custom op or inference mode."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
 
 
 def gradients(
@@ -93,6 +87,7 @@ def gradients(
     wanted: Sequence[bool],
     create_graph: bool,
     cotangent: Tensor | None = None,
+    batched: bool = False,
 ) -> list[Tensor | None]:
     """Return the gradient for each wanted input, and None where it is zero or not wanted."""
     chosen = [x for x, flag in zip(inputs, wanted, strict=True) if flag and x is not None]
@@ -106,6 +101,7 @@ def gradients(
             retain_graph=True,
             create_graph=create_graph,
             allow_unused=True,
+            is_grads_batched=batched,
         )
     )
     return [next(found) if flag else None for flag in wanted]
@@ -115,7 +111,8 @@ def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group
     """Return a derivative of any order, by differentiating a first-order form."""
     first, *rest = [[d if d is None else d.detach() for d in ds] for ds in request.directions]
     reverse = request.cotangents is not None
-    with recording():
+
+    def differentiate() -> Group:
         inputs = [
             x.detach().requires_grad_(
                 (reverse and request.wanted[i]) or any(d[i] is not None for d in rest)
@@ -136,3 +133,5 @@ def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group
             wanted = [d is not None for d in direction]
             scalar = inner(gradients(scalar, inputs, wanted, create_graph=True), direction)
         return gradients(scalar, inputs if reverse else cotangents, request.wanted, False)
+
+    return recorded(differentiate)

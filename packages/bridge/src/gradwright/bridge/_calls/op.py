@@ -4,6 +4,11 @@ import uuid
 import weakref
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from .._data import trees
+from .._data.arrays import CPU, is_tensor
 from .call import Call
 
 # A compiled graph can hold only plain values, so it refers to an op by key.
@@ -37,3 +42,31 @@ class NodeOp(Op):
 
     def _new_call(self) -> Call:
         raise NotImplementedError
+
+
+def declared_outputs(op: NodeOp, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return empty tensors nested like the result, as `output_shapes` declares it."""
+    shapes = op._output_shapes
+    shapes = shapes(*args, **kwargs) if callable(shapes) else shapes
+    inputs = [leaf for leaf in plain_leaves((tuple(args), kwargs)) if is_tensor(leaf)]
+    is_complex = any(t.is_complex() for t in inputs)
+    return _as_tensors(shapes, torch.complex128 if is_complex else torch.float64)
+
+
+def plain_leaves(node: Any) -> list[Any]:
+    if type(node) not in (tuple, list, dict):
+        return [node]
+    children = node.values() if isinstance(node, dict) else node
+    return [leaf for child in children for leaf in plain_leaves(child)]
+
+
+def _as_tensors(shapes: Any, dtype: torch.dtype) -> Any:
+    if shapes is None or isinstance(shapes, Tensor):
+        return shapes
+    if isinstance(shapes, dict):
+        return {key: _as_tensors(child, dtype) for key, child in shapes.items()}
+    if not isinstance(shapes, (tuple, list)):
+        raise TypeError(f"`output_shapes` must hold shapes or tensors, but holds {shapes!r}.")
+    if all(isinstance(n, (int, torch.SymInt)) for n in shapes):
+        return torch.empty(tuple(shapes), dtype=dtype, device=CPU)
+    return trees.rebuild(shapes, {i: _as_tensors(child, dtype) for i, child in enumerate(shapes)})

@@ -14,7 +14,7 @@ from .. import _torch_private as private
 from .._autograd.kernels import Primal
 from .._autograd.node import differentiating, untraced
 from .._data import trees
-from .._data.arrays import CPU, to_array, to_tensor, to_view
+from .._data.arrays import CPU, likes_of, to_array, to_tensor, to_view
 from .binding import BARE, BARE_PATHS
 from .call import Call, State
 from .results import read_gradients, read_outputs
@@ -59,7 +59,7 @@ class QuickNode(torch.autograd.Function):
             return output
         call.bind(inputs, {})
         outputs = read_outputs(call, result)
-        call.output_likes = [(t.shape, t.dtype, t.device) for t in outputs]
+        call.output_likes = likes_of(outputs)
         node.set_materialize_grads(False)
         node.save_for_backward(*Primal(call).keep(inputs, outputs))
         return tuple(outputs)

@@ -106,6 +106,8 @@ def read_gradients(
             gradients.append(None)
             continue
         try:
+            if i in call.patterns:
+                entry = call.patterns[i].sample(entry)
             gradients.append(arrays.to_derivative(entry, call.input_likes[i], batch, call.copy))
         except Unfit as unfit:
             raise misfit(call, source, input_name(call, i), unfit) from None

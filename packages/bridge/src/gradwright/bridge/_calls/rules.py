@@ -11,10 +11,11 @@ from torch import Tensor
 
 from .._autograd.kernels import Layout, Point, Request
 from .._data import arrays, trees
-from .._data.arrays import Array, Group, Shape, Unfit, inexact, to_array, to_view, zeros
+from .._data.arrays import Array, Group, Shape, Unfit, inexact, on_host, to_array, to_view, zeros
 from .._data.vectors import Space, inner
 from .array_call import ArrayCall
 from .call import State, transpose
+from .closures import watch_for_closures
 from .errors import input_name, misfit, output_name
 from .higher import by_autograd, by_differences, central_difference
 from .op import NodeOp, Op
@@ -35,10 +36,13 @@ class RuleOptions(NodeOp):
     _first_order: str | None
     _second_order: str | None
     _step: float | None
+    _unused = True  # whether the first call, which is watched for closures, is still to come
     _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
 
 
 class RuleCall(ArrayCall):
+    op: RuleOptions
+
     def __init__(self, op: RuleOptions) -> None:
         self.op = op
         self.name = op.__name__
@@ -46,6 +50,8 @@ class RuleCall(ArrayCall):
         self.rules = op._rules
         self.copy = op._copy
         self.workers = op._workers
+        if op._unused and torch.is_grad_enabled():
+            op._unused, self.function = False, watch_for_closures(self.name, self.function)
 
     @property
     def max_order(self) -> float:  # type: ignore[override]
@@ -176,20 +182,23 @@ class RuleCall(ArrayCall):
         batch: Shape = (),
     ) -> Any:
         rule = self.rules[kind]
-        convert: Callable[[Tensor], Any] = (lambda t: t) if isinstance(rule, Op) else self.to_array
-        args, kwargs = self.unflatten([convert(tensor) for tensor in inputs])
-        output = trees.fill(self.result, [convert(tensor) for tensor in outputs])
+        if kind == "vjp":
+            vector = self.all_cotangents(vector, batch)
+        elif kind == "jvp":
+            pairs = zip(vector, self.input_likes, strict=True)
+            vector = [zeros(like, batch) if t is None else t for t, like in pairs]
+        values: Any = [*inputs, *outputs, *vector]
+        values = values if isinstance(rule, Op) else self.to_arrays(values)
+        first, second = len(inputs), len(inputs) + len(outputs)
+        args, kwargs = self.unflatten(values[:first])
+        output = trees.fill(self.result, values[first:second])
         if self.op._residuals:
             kwargs = {**kwargs, "saved": self.own(state.saved)}
         if kind == "vjp":
-            cotangents = [convert(tensor) for tensor in self.all_cotangents(vector, batch)]
-            return rule(trees.fill(self.result, cotangents), output, *args, **kwargs)
+            return rule(trees.fill(self.result, values[second:]), output, *args, **kwargs)
         if kind == "jacobian":
             return rule(output, *args, **kwargs)
-        tangents = tuple(
-            convert(zeros(like, batch) if t is None else t)
-            for t, like in zip(vector, self.input_likes, strict=True)
-        )
+        tangents = tuple(self.with_patterns(values[second:]))
         if self.arguments is not None:
             tangents = tuple(_tangent_of(argument, tangents) for argument in self.arguments[0])
         return rule(tangents, output, *args, **kwargs)
@@ -212,6 +221,8 @@ class RuleCall(ArrayCall):
             blocks = self._blocks(state, inputs, outputs)
             for (o, i), block in blocks.items():
                 rows, columns = self.output_likes[o][0], self.input_likes[i][0]
+                pattern = self.patterns.get(i)
+                columns = columns if pattern is None else pattern.shape
                 try:
                     matrix = block.tocsr() if hasattr(block, "tocsr") else arrays.as_array(block)
                     arrays.fit_shape(matrix, (*rows, *columns))
@@ -219,6 +230,8 @@ class RuleCall(ArrayCall):
                     where = f"{output_name(self, o)} by {input_name(self, i)}"
                     raise misfit(self, "jacobian", where, unfit) from None
                 matrix = matrix.reshape((math.prod(rows), math.prod(columns)))
+                if pattern is not None:
+                    matrix = matrix[:, np.ravel_multi_index(pattern.coordinates, columns)]
                 blocks[o, i] = matrix.copy() if self.copy else matrix
             return blocks
 
@@ -227,7 +240,7 @@ class RuleCall(ArrayCall):
     def _contract(self, matrices: Blocks, vector: Group, wanted: Sequence[bool] | None) -> Group:
         """Return Jᴴ·vector for the wanted inputs, or J·vector if `wanted` is None."""
         likes = self.output_likes if wanted is None else self.input_likes
-        flat = [t if t is None else to_array(t, copy=False).reshape(-1) for t in vector]
+        flat = [t if t is None else to_array(t, copy=False).reshape(-1) for t in on_host(vector)]
         sums: dict[int, Any] = {}
         for (o, i), matrix in matrices.items():
             if wanted is None and (tangent := flat[i]) is not None:
@@ -273,17 +286,21 @@ class RuleCall(ArrayCall):
         if kind == "vjp":
             returned = self._call_rule("vjp", state, inputs, outputs, cotangents)
             wanted = [tangent is not None for tangent in tangents]
-            return inner(_shaped(per_input(self, "vjp", returned, wanted), tangents), tangents)
+            entries = list(per_input(self, "vjp", returned, wanted))
+            for i, pattern in self.patterns.items():
+                if entries[i] is not None and entries[i].ndim == 2:
+                    entries[i] = pattern.entries_of(entries[i])
+            return inner(_shaped(entries, tangents), tangents)
         if kind == "jvp":
             returned = self._call_rule("jvp", state, inputs, outputs, tangents)
             return inner(cotangents, _shaped(per_output(self, "jvp", returned), cotangents))
-        total = inner([], [])
+        factors, blocks = [], []
         for (o, i), block in self._blocks(state, inputs, outputs).items():
             v, t = cotangents[o], tangents[i]
             if v is not None and t is not None:
-                weights = torch.outer(v.flatten(), t.flatten().conj().to(v.device))
-                total = total + inner([weights], _shaped([block], [weights]))
-        return total
+                factors.append(torch.outer(v.flatten(), t.flatten().conj().to(v.device)))
+                blocks.append(block)
+        return inner(factors, _shaped(blocks, factors))
 
 
 def _is_array(leaf: Any) -> bool:

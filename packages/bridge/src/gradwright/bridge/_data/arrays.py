@@ -82,6 +82,25 @@ def to_array(tensor: Tensor, copy: bool = True) -> Array:
     return array
 
 
+def likes_of(tensors: Iterable[Tensor]) -> list[Like]:
+    return [(t.shape, t.dtype, t.device) for t in tensors]
+
+
+def on_host(values: Sequence[Any]) -> list[Any]:
+    """Move the tensors among `values` to the CPU, waiting for a device once for each dtype."""
+    moved, groups = list(values), {}  # type: ignore[var-annotated]
+    for i, t in enumerate(values):
+        if isinstance(t, Tensor) and not (t.is_cpu or t.is_meta) and t.layout is torch.strided:
+            groups.setdefault((t.device, t.dtype), []).append(i)
+    for members in groups.values():
+        joined = torch.cat([values[i].reshape(-1) for i in members]).to(CPU)
+        for i, part in zip(
+            members, joined.split([values[i].numel() for i in members]), strict=True
+        ):
+            moved[i] = part.reshape(values[i].shape)
+    return moved
+
+
 def to_view(tensor: Tensor) -> Array:
     return to_array(tensor, False)
 

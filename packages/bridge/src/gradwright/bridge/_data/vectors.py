@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import Array, Group, Like, to_array, to_tensor
+from .arrays import Array, Group, Like, on_host, to_array, to_tensor
 
 
 class Space:
@@ -28,7 +28,7 @@ class Space:
                 self.size += length
 
     def pack(self, group: Group) -> Array:
-        vector = np.zeros(self.size)
+        vector, group = np.zeros(self.size), on_host(group)
         for i, part in self.parts.items():
             if (tensor := group[i]) is not None:
                 self._entries(vector, i, part)[:] = to_array(tensor, copy=False).reshape(-1)
@@ -40,6 +40,16 @@ class Space:
         for i, part in self.parts.items():
             shape, dtype, device = self.likes[i]
             group[i] = to_tensor(self._entries(vector, i, part).reshape(shape), dtype, device, True)
+        return group
+
+    def split(self, vector: Tensor, others: Sequence[Tensor]) -> list[Tensor]:
+        """Undo `as_vector`, differentiably, into copies. Inactive tensors come from `others`."""
+        group = list(others)
+        for i, part in self.parts.items():
+            shape, dtype, _ = self.likes[i]
+            entries = vector[part].clone()
+            pairs = torch.complex(entries[0::2], entries[1::2]) if dtype.is_complex else entries
+            group[i] = pairs.reshape(shape)
         return group
 
     def _entries(self, vector: Array, i: int, part: slice) -> Array:
@@ -60,8 +70,8 @@ def as_vector(tensors: Sequence[Tensor]) -> Tensor:
 
 def inner(first: Group, second: Group) -> Tensor:
     """Return the real inner product of two groups, differentiably."""
-    total = torch.zeros((), device="cpu")
-    for a, b in zip(first, second, strict=True):
-        if a is not None and b is not None:
-            total = total + (a.conj() * b).real.sum().cpu()
-    return total
+    pairs = zip(first, second, strict=True)
+    terms = [(a.conj() * b).real.sum() for a, b in pairs if a is not None and b is not None]
+    if not terms:
+        return torch.zeros((), device="cpu")
+    return sum((term.to(terms[0].device) for term in terms[1:]), terms[0])

@@ -1,44 +1,61 @@
-"""Solving with the Jacobian of a residual, which is known only through its products."""
+"""Linear solvers: dense, sparse, and for a matrix that is known only through its products."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from .._data.arrays import Array
-from .._data.vectors import unit_vector
 
 Product = Callable[[Array], Array]
 KRYLOV_METHODS = ("cg", "minres", "bicgstab", "gmres")
 _RESTART = 50
+_REFINEMENTS = 12
 
 
 class SolveFailed(Exception):
     """The linear system has no reliable solution. The message says why."""
 
 
-class DenseSolver:
-    """Forms the matrix row by row and inverts it once, for any number of right-hand sides."""
+class Solver(Protocol):
+    def solve(self, right: Array, transposed: bool) -> Array:
+        """Return A⁻¹·right, or with the (conjugate) transpose of A."""
 
-    def __init__(self, size: int, transposed_product: Product, eps: float) -> None:
-        matrix = np.array([transposed_product(unit_vector(size, i)) for i in range(size)])
-        matrix = matrix.reshape(size, size)
-        if not np.isfinite(matrix).all():
-            raise SolveFailed("has entries that are NaN or infinite")
+
+def factorise(matrix: Any, eps: float) -> Solver:
+    return (DenseSolver if isinstance(matrix, np.ndarray) else SparseSolver)(matrix, eps)
+
+
+def _require_finite(entries: Array) -> None:
+    if not np.isfinite(entries).all():
+        raise SolveFailed("has entries that are NaN or infinite")
+
+
+def _require_regular(condition: float, eps: float) -> None:
+    if not condition * eps < 0.1:
+        raise SolveFailed(
+            f"is singular (condition number {condition:.1e}), so the solution is not locally "
+            "unique. Add the equations that pin it down, or regularise the problem"
+        )
+
+
+class DenseSolver:
+    """Inverts the matrix once, for any number of right-hand sides."""
+
+    def __init__(self, matrix: Array, eps: float) -> None:
+        _require_finite(matrix)
         # Equilibrate, so that the units of the equations and unknowns do not look like singularity.
         rows = _largest(matrix, axis=1)
         columns = _largest(matrix / rows, axis=0)
         matrix = matrix / rows / columns
         try:
             inverse = np.linalg.inv(matrix)
-            condition = float(np.linalg.norm(matrix, 1) * np.linalg.norm(inverse, 1)) if size else 1
+            condition = (
+                float(np.linalg.norm(matrix, 1) * np.linalg.norm(inverse, 1)) if matrix.size else 1
+            )
         except np.linalg.LinAlgError:
             condition = np.inf
-        if not condition * eps < 0.1:
-            raise SolveFailed(
-                f"is singular (condition number {condition:.1e}), so the solution is not locally "
-                "unique. Add the equations that pin it down, or regularise the problem"
-            )
+        _require_regular(condition, eps)
         self.inverse: Array = inverse / columns.T / rows.T
 
     def solve(self, right: Array, transposed: bool) -> Array:
@@ -51,6 +68,40 @@ def _largest(matrix: Array, axis: int) -> Array:
     return np.where(largest > 0, largest, 1)
 
 
+class SparseSolver:
+    """SuperLU's factors of a SciPy sparse matrix, real or complex. `right` may be `[n, k]`."""
+
+    def __init__(self, matrix: Any, eps: float) -> None:
+        from scipy.sparse import linalg
+
+        matrix, size = matrix.tocsc(), matrix.shape[0]
+        _require_finite(matrix.data)
+        self.factors: Any = None
+        if not size:
+            return
+        magnitudes, ones = abs(matrix), np.ones(size)
+        # Where the diagonal dominates no rows are swapped, and a symmetric ordering fills in less.
+        dominant = (2.001 * magnitudes.diagonal() >= magnitudes.T @ ones).all()
+        try:
+            self.factors = linalg.splu(matrix, "MMD_AT_PLUS_A" if dominant else "COLAMD")
+        except RuntimeError:  # a pivot is exactly zero
+            _require_regular(np.inf, eps)
+        # Rounding hides most singularities from SuperLU. A step of the power method estimates the
+        # norm of the inverse, of the matrix scaled so that its units do not look like one.
+        rows = magnitudes @ ones
+        columns = magnitudes.T @ (1 / rows)
+        probe = np.random.default_rng(0).standard_normal(size).astype(matrix.dtype)
+        with np.errstate(all="ignore"):
+            probe = columns * self.solve(rows * probe, False)
+            image = rows * self.solve(columns * probe, True)
+            _require_regular(float(np.linalg.norm(image) / np.linalg.norm(probe)), eps)
+
+    def solve(self, right: Array, transposed: bool) -> Array:
+        if not right.size:
+            return right.copy()
+        return np.ascontiguousarray(self.factors.solve(right, "H" if transposed else "N"))
+
+
 class KrylovSolver:
     """Never forms the matrix. A solution counts only if its true residual is small."""
 
@@ -61,7 +112,7 @@ class KrylovSolver:
         transposed_product: Product,
         eps: float,
         *,
-        method: str,
+        method: str | Callable[..., Any],
         tolerance: float | None,
         max_iterations: int,
         preconditioner: Any,
@@ -81,10 +132,10 @@ class KrylovSolver:
             self.preconditioner = linalg.aslinearoperator(preconditioner)
         u, v = np.random.default_rng(0).standard_normal((2, size))
         au, av = transposed_product(u), transposed_product(v)
-        if not np.isfinite(au).all():
-            raise SolveFailed("has entries that are NaN or infinite")
+        _require_finite(au)
         self.rounding = 10 * eps * np.linalg.norm(au) / np.linalg.norm(u)
         self.products = {False: product, True: transposed_product}
+        self.probe: Array | None = u
         self.methods = [method]
         if method == "krylov":
             # Only the choice of method rests on this test, never the correctness of the result.
@@ -95,13 +146,24 @@ class KrylovSolver:
         scale = float(np.linalg.norm(right))
         if scale == 0 or not np.isfinite(scale):
             return right * scale  # NaN must reach the gradient, where a GradScaler looks for it
+        if not transposed and self.probe is not None:
+            # A tangent's right-hand side is consistent even if A is singular. A random one is not.
+            self._iterate(self.probe, True)
+            self.probe = None
+        return self._iterate(right, transposed)
+
+    def _iterate(self, right: Array, transposed: bool) -> Array:
+        scale = float(np.linalg.norm(right))
         right, product, best = right / scale, self.products[transposed], np.inf
         shape = (right.size, right.size)
-        matrix = self.linalg.LinearOperator(shape, matvec=product, dtype=np.float64)
+        adjoint = self.products[not transposed]
+        matrix = self.linalg.LinearOperator(shape, product, adjoint, dtype=np.float64)
         inverse = self.preconditioner
         if inverse is not None and transposed:
             inverse = inverse.T
         for method in self.methods:
+            if callable(method):
+                return np.asarray(self._by_user(method, matrix, right, transposed) * scale)
             options = {"maxiter": self.max_iterations, "rtol": self.tolerance, "M": inverse}
             if method == "gmres":  # counts restarts, not iterations
                 restart = min(_RESTART, self.max_iterations)
@@ -111,13 +173,41 @@ class KrylovSolver:
             with np.errstate(all="ignore"):
                 solution, _ = getattr(self.linalg, method)(matrix, right, **options)
                 residual = float(np.linalg.norm(product(solution) - right))
-                attainable = min(self.rounding * np.linalg.norm(solution), 1e-3)
-            if residual <= 10 * self.tolerance + attainable:
-                return np.asarray(solution * scale)
+                if self._is_small(residual, solution):
+                    return np.asarray(solution * scale)
             best = min(best, residual)
         raise SolveFailed(
-            f"could not be solved with: {' and '.join(self.methods)} did not converge in "
+            f"could not be solved with: {' and '.join(map(str, self.methods))} did not converge in "
             f"{self.max_iterations} iterations (relative residual {best:.1e}, wanted "
-            f"{self.tolerance:.1e}). Give a `preconditioner`, raise `max_iterations` or "
-            '`linear_tolerance`, or pass linear_solver="dense"'
+            f"{self.tolerance:.1e}). Unless it is singular, give a `preconditioner`, raise "
+            '`max_iterations` or `linear_tolerance`, or pass linear_solver="dense"'
         )
+
+    def _by_user(self, solve: Any, matrix: Any, right: Array, transposed: bool) -> Array:
+        """Call the user's solver, and again on what it left over until that is small."""
+        solution, rest = np.zeros(right.size), right
+        for _ in range(_REFINEMENTS):
+            size = np.linalg.norm(rest)
+            found = solve(matrix, rest / size, transposed)
+            found = np.asarray(found[0] if isinstance(found, tuple) else found)  # SciPy's (x, info)
+            if found.size != right.size or found.dtype.kind not in "fiu":
+                raise ValueError(
+                    f"`linear_solver` must return {right.size} real numbers, but returned "
+                    f"{found.dtype} of shape {found.shape}."
+                )
+            solution = solution + size * found.reshape(-1)
+            rest = right - matrix @ solution
+            residual = float(np.linalg.norm(rest))
+            if self._is_small(residual, solution):
+                return np.asarray(solution)
+            if not residual < size / 2:
+                break
+        raise SolveFailed(
+            f"could not be solved with: `linear_solver` left a relative residual of {residual:.1e},"
+            f" where {self.tolerance:.1e} is wanted. It must solve with the operator that it is "
+            "given, which in reverse mode is the transpose; or raise `linear_tolerance`"
+        )
+
+    def _is_small(self, residual: float, solution: Array) -> bool:
+        attainable = min(self.rounding * np.linalg.norm(solution), 1e-3)
+        return bool(residual <= 10 * self.tolerance + attainable)

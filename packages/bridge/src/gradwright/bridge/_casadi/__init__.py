@@ -1,32 +1,35 @@
-"""`from_casadi`: a `casadi.Function` as a torch op, with CasADi's own derivatives."""
+"""`from_casadi`: a `casadi.Function` as a torch op."""
 
-import functools
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._calls.op import Op
-from ._data import trees
-from ._data.arrays import CPU, Array, Shape, precision_of
-from ._numpy_op import NumpyOp, numpy_op
-
-_EXPRESSIONS = ("SXFunction", "MXFunction")
+from .._calls.op import Op
+from .._data import trees
+from .._data.arrays import CPU, Shape, on_host, precision_of
+from .._solve.failure import require_choice
 
 
-def from_casadi(function: Any) -> Callable[..., Any]:
+def from_casadi(
+    function: Any, *, on_failure: Literal["raise", "nan"] = "raise"
+) -> Callable[..., Any]:
     """Make a torch op of a `casadi.Function`, including integrators, root finders and solvers.
 
     Arguments go by position or by CasADi's input names; one that is left out, or None, takes
     CasADi's default. A scalar has shape `()`, a column `(n,)` and a matrix `(n, m)`. Any further
     leading axes are batch axes, and are broadcast. CasADi computes in double precision; the outputs
-    take the precision of the tensor arguments. Derivatives are CasADi's: of any order, or up to
-    the second through an integrator.
+    take the precision of the tensor arguments. Derivatives are of any order, or up to the second
+    through an integrator. Those of an NLP or QP solver are taken as `argmin` takes them, and raise
+    a RuntimeError where the solution is degenerate.
 
     Args:
         function: A `casadi.Function`.
+        on_failure: With `"nan"`, an example whose solve fails gives NaN in all its outputs, and
+            sends back a zero gradient.
 
     Returns:
         The op. It returns one output bare, and several as a tuple. It raises a RuntimeError if
@@ -43,37 +46,41 @@ def from_casadi(function: Any) -> Callable[..., Any]:
         raise TypeError(
             f"`function` must be a casadi.Function, but got {trees.describe(function)}."
         )
-    return CasadiOp(function)
+    require_choice(on_failure)
+    return CasadiOp(function, on_failure)
 
 
 class CasadiOp(Op):
     """Turns the caller's arguments into equally batched double matrices, and back."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, on_failure: str) -> None:
+        from .programs import build  # imports casadi
+
         self.__name__ = function.name()
         self._function = function
         self._names: list[str] = function.name_in()
         self._sizes: list[Shape] = [function.size_in(i) for i in range(function.n_in())]
         self._defaults: list[float] = [function.default_in(i) for i in range(function.n_in())]
-        self._matrix_op = _matrix_op(function)
-        if any(_is_integrator(f) for f in (function, *function.find_functions())):
-            self._matrix_op._order_limit = (
-                2,
-                (
-                    "has no third derivative: beyond the second order, CasADi's adjoints of an "
-                    "integrator are wrong. Write the integration steps out as an expression."
-                ),
-            )
+        self._on_failure = on_failure
+        self._matrix_op = build(function, on_failure, {})
+        self._constant = [i for i in range(function.n_in()) if not function.is_diff_in(i)]
 
     def __reduce__(self) -> Any:
-        return from_casadi, (self._function,)
+        return CasadiOp, (self._function, self._on_failure)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         values = self._bind(args, kwargs)
         given = [value for value in values if isinstance(value, Tensor)]
         device = given[0].device if given else CPU
         dtype = precision_of([tensor.dtype for tensor in given]) or torch.float64
-        tensors = [self._as_tensor(i, value) for i, value in enumerate(values)]
+        tensors = [self._as_tensor(i, value) for i, value in enumerate(on_host(values))]
+        for i in self._constant:
+            if tensors[i].requires_grad and not torch.compiler.is_compiling():
+                warnings.warn(
+                    f"CasADi marks `{self._names[i]}` of `{self.__name__}` as not differentiable, "
+                    "so its gradient is zero. Detach it, or drop `is_diff_in`.",
+                    stacklevel=2,
+                )
         matrices = {
             i: self._as_matrix(i, t) for i, t in enumerate(tensors) if self._sizes[i] != (1, 1)
         }
@@ -147,84 +154,7 @@ class CasadiOp(Op):
             ) from None
 
 
-def _is_integrator(function: Any) -> bool:
-    # CasADi's is_a does not know the class, so go by the interface.
-    return "xf" in function.name_out() and function.class_name() not in _EXPRESSIONS
-
-
 def _drop_unit_axes(matrix: Tensor) -> Tensor:
     if matrix.shape[-1] != 1:
         return matrix
     return matrix[..., 0, 0] if matrix.shape[-2] == 1 else matrix[..., 0]
-
-
-def _matrix_op(function: Any) -> NumpyOp:
-    """Return the op from matrices `[*batch, rows, columns]` to a tuple of such matrices."""
-    evaluate = _Evaluate(function)
-    return numpy_op(
-        evaluate,
-        vjp=_Sensitivity(function, reverse=True),
-        jvp=_Sensitivity(function, reverse=False),
-        vectorized=True,
-        output_shapes=evaluate.output_shapes,
-    )
-
-
-class _Evaluate:
-    def __init__(self, function: Any) -> None:
-        self.__name__ = function.name()
-        self.function = function
-        self.sizes = [function.size_out(i) for i in range(function.n_out())]
-        parts = (function, *function.find_functions())
-        self.is_solver = any(part.class_name() not in _EXPRESSIONS for part in parts)
-
-    def output_shapes(self, *matrices: Any) -> tuple[Shape, ...]:
-        batch = matrices[0].shape[:-2] if matrices else ()
-        return tuple((*batch, *size) for size in self.sizes)
-
-    def __call__(self, *matrices: Array) -> tuple[Array, ...]:
-        batch = matrices[0].shape[:-2] if matrices else ()
-        outputs = tuple(np.empty(shape) for shape in self.output_shapes(*matrices))
-        count = int(np.prod(batch))
-        if count > 1 and not self.is_solver:
-            # One call for the batch; CasADi takes and returns the examples side by side.
-            wide = [np.hstack(list(m.reshape(count, *m.shape[-2:]))) for m in matrices]
-            for output, result in zip(outputs, self.function.map(count).call(wide), strict=True):
-                rows, columns = output.shape[-2:]
-                examples = result.full().reshape(rows, count, columns).transpose(1, 0, 2)
-                output[...] = examples.reshape(output.shape)
-            return outputs
-        for index in np.ndindex(*batch):
-            results = self.function.call([matrix[index] for matrix in matrices])
-            if self.is_solver:
-                self._require_success(index)
-            for output, result in zip(outputs, results, strict=True):
-                output[index] = result.full()
-        return outputs
-
-    def _require_success(self, index: Shape) -> None:
-        try:
-            stats = self.function.stats()
-        except RuntimeError:  # CasADi keeps none for most solvers inside another function
-            return
-        if not stats.get("success", True):
-            where = f" for example {index}" if index else ""
-            raise RuntimeError(
-                f"The CasADi solver `{self.__name__}` failed{where} with status "
-                f"{stats.get('return_status')!r}, so its result has no derivative."
-            )
-
-
-class _Sensitivity(Op):
-    """CasADi's forward or reverse function as a rule. Being an op, it has derivatives too."""
-
-    def __init__(self, function: Any, reverse: bool) -> None:
-        self.__name__ = function.name()
-        self.function, self.reverse = function, reverse
-
-    @functools.cached_property
-    def op(self) -> NumpyOp:
-        return _matrix_op(self.function.reverse(1) if self.reverse else self.function.forward(1))
-
-    def __call__(self, seeds: Any, outputs: Any, /, *inputs: Tensor) -> Any:
-        return self.op(*inputs, *outputs, *seeds)

@@ -1,0 +1,51 @@
+"""An example whose solve fails: an error, or with `on_failure="nan"` outputs that are NaN."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._calls.binding import Binding
+from .._calls.op import declared_outputs
+from .._data import trees
+from .._data.arrays import CPU, Shape, is_tensor, with_precision, zeros
+
+
+class NoSolution(RuntimeError):
+    """The solver failed, or what it returned is not a solution."""
+
+    def at(self, index: Shape) -> "NoSolution":
+        """Return this error for one example of a batch, or for a lone one if `index` is empty."""
+        if not index:
+            return self
+        said, where = str(self), f" for example {index}"
+        said = (
+            said.replace("` failed", f"` failed{where}", 1)
+            if "` failed" in said
+            else f"{said} That was{where[4:]}."
+        )
+        return NoSolution(f'{said} With on_failure="nan" the other examples would be kept.')
+
+
+def require_choice(on_failure: Any) -> None:
+    if on_failure not in ("raise", "nan"):
+        raise ValueError(f'`on_failure` must be "raise" or "nan", but got {on_failure!r}.')
+
+
+def blank_outputs(call: Binding, op: Any, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+    """Return outputs of the right shapes without the solver, or None if those are not known."""
+    if op._output_shapes is not None:
+        args, kwargs = call.unflatten(inputs)
+        examples, paths, template = trees.flatten(declared_outputs(op, args, kwargs), is_tensor)
+        device = inputs[0].device if inputs else CPU
+        likes = [
+            (tuple(t.shape), with_precision(t.dtype, call.precision), device) for t in examples
+        ]
+    elif op._last_result is not None and op._last_result[0] == call.input_likes:
+        _, template, likes = op._last_result
+        paths = trees.flatten(template, lambda leaf: type(leaf) is trees.Placeholder)[1]
+    else:
+        return None
+    if call.output_paths is None:
+        call.result, call.output_paths = template, paths
+    return [zeros(like) for like in likes]

@@ -1,0 +1,86 @@
+"""What `implicit` takes for a root."""
+
+import numpy as np
+import pytest
+import torch
+from torch.autograd.functional import jacobian
+from torch.testing import assert_close
+
+from gradwright.bridge import _implicit, implicit
+
+
+def leaf(values):
+    return torch.tensor(values, dtype=torch.float64, requires_grad=True)
+
+
+def pair(first, second):
+    return lambda x, p: torch.stack([first(x, p), second(x, p)])
+
+
+WRONG = {
+    "beside a large equation": (
+        lambda p: np.array([p, 1.5]),
+        pair(lambda x, p: 1e9 * (x[0] - p), lambda x, p: x[1] ** 2 - p),
+        3.0,
+    ),
+    "beside a large unknown": (
+        lambda p: np.array([1e7, 1.0]),
+        pair(lambda x, p: x[0] - 1e7, lambda x, p: x[1] - p),
+        2.0,
+    ),
+    "dwarfed in every equation": (
+        lambda p: np.array([1e7, 1.0]),
+        pair(lambda x, p: x[0] + x[1] - 1e7 - p, lambda x, p: x[0] - x[1] ** 2 - 1e7 + p**2),
+        2.0,
+    ),
+    "small": (lambda p: 1.1 * np.sqrt(p), lambda x, p: x * x - p, 1e-14),
+    "small and linear": (lambda p: 2e-12 / p, lambda x, p: p * x - 1e-12, 3.0),
+    "small beside a noisy zero": (
+        lambda p: np.array([1e-9, 3 * np.sqrt(p)]),
+        pair(lambda x, p: x[0], lambda x, p: x[1] ** 2 - p),
+        1e-12,
+    ),
+}
+
+
+@pytest.mark.parametrize("tracked", [False, True])
+@pytest.mark.parametrize("case", WRONG)
+def test_a_wrong_entry_is_an_error_at_the_call(case, tracked):
+    solver, residual, p = WRONG[case]
+    with pytest.raises(RuntimeError, match="not near zero"):
+        implicit(solver, residual)(leaf(p).requires_grad_(tracked))
+
+
+def test_a_large_system_is_judged_equation_by_equation():
+    weights = torch.ones(2000).double().index_fill(0, torch.tensor(7), 1e-9)
+    solve = implicit(lambda p: p + (np.arange(2000) == 7), lambda x, p: weights * (x - p))
+    with pytest.raises(RuntimeError, match="not near zero"):
+        solve(torch.ones(2000).double())
+
+
+@pytest.mark.parametrize("linear_solver", ["dense", "krylov"])
+@pytest.mark.parametrize("noise", [1e-17, 1e-9, 1e-6])
+@pytest.mark.parametrize("p", [[0.0, 0.0], [0.0, 2.0], [1e-9, 2.0]])
+def test_a_noisy_zero_is_a_root(p, noise, linear_solver):
+    solve = implicit(
+        lambda p, k: np.arcsinh(p / k) + noise,
+        lambda x, p, k: k * x.sinh() - p,
+        linear_solver=linear_solver,
+    )
+    point = leaf(p), leaf(3.0)
+    expected = jacobian(lambda p, k: (p / k).asinh(), point)
+    assert_close(jacobian(solve, point), expected, rtol=10 * noise + 1e-9, atol=1e-11)
+
+
+def test_a_small_root_that_is_right():
+    assert_close(jacobian(implicit(np.sqrt, lambda x, p: x * x - p), leaf(1e-20)).item(), 5e9)
+
+
+@pytest.mark.parametrize("size", [5, 1500])
+def test_an_accurate_root_needs_no_linear_solve_at_the_call(size, monkeypatch):
+    solve, p = implicit(np.cbrt, lambda x, p: x**3 - p), leaf(np.linspace(1, 2, size))
+    with monkeypatch.context() as patch:
+        patch.setattr(_implicit._ImplicitCall, "_new_solver", None)
+        quick = solve(p)
+    monkeypatch.setattr("gradwright.bridge._solve.roots._small_beside_terms", lambda *_: False)
+    assert_close(*(torch.autograd.grad(x.sum(), p) for x in (quick, solve(p))))

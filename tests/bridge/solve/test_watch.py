@@ -1,0 +1,64 @@
+"""Residuals through ops that torch computes or differentiates badly."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.autograd import grad
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradwright.bridge import check_derivatives, implicit
+
+GAIN = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)
+FUSED = {
+    "layer norm": lambda p: F.layer_norm(p, (3,), GAIN, p[0]),
+    "layer norm's bias": lambda p: F.layer_norm(GAIN, (3,), bias=p[0]) * p,
+    "batch norm": lambda p: F.batch_norm(p, None, None, GAIN, p[0], training=True),
+    "instance norm": lambda p: F.instance_norm(p[None], weight=GAIN)[0],
+    "weight norm": lambda p: torch._weight_norm(p, p[:, :1], 0),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_third_derivatives_through_fused_norms(name):
+    fused, p = FUSED[name], torch.randn(3, 3, dtype=torch.float64)
+    solve = implicit(lambda p: fused(torch.from_numpy(p)), lambda x, p: x - fused(p))
+    line = torch.randn_like(p)
+    check_derivatives(lambda t: solve(p + t * line).sin().sum(), torch.zeros(()), order=3)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_fused_op_that_cannot_be_written_out_stops_at_the_order_that_is_wrong():
+    p = torch.randn(3, dtype=torch.float64)
+    norm = torch.jit.trace(nn.LayerNorm(3, elementwise_affine=False), p)
+    solve = implicit(lambda p: norm(torch.from_numpy(p)), lambda x, p: x - norm(p))
+    check_derivatives(solve, p, order=2)
+    with pytest.raises(RuntimeError, match=r"order 3.*NativeLayerNormBackward"):
+        func.jacrev(func.hessian(solve))(p)
+
+
+def test_a_second_derivative_that_torch_makes_nan_is_an_error():
+    solve = implicit(lambda p: torch.from_numpy(p).sinc(), lambda x, p: x - p.sinc())
+    with pytest.raises(RuntimeError, match=r"order 2.*is NaN"):
+        func.hessian(solve)(torch.zeros((), dtype=torch.float64))
+
+
+class Tf32(TorchDispatchMode):
+    """Rounds the factors of float32 products to ten bits, as a GPU may."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in ("mm", "mv", "addmm") and args[0].dtype is torch.float32:
+            args = [t.half().float() for t in args]
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("cast", [lambda x: x, torch.Tensor.float])
+def test_tf32_does_not_reach_a_residual_with_single_precision_weights(cast):
+    layer = nn.Linear(8, 8, bias=False).requires_grad_(False)
+    inverse = (layer.weight.double() + 2 * torch.eye(8)).inverse()
+    solve = implicit(lambda b: inverse.numpy() @ b, lambda x, b: layer(cast(x)) + 2 * x - b)
+    b = torch.randn(8, requires_grad=True)
+    with Tf32():
+        (got,) = grad(solve(b).sum(), b)
+    assert_close(got, inverse.sum(0).float())

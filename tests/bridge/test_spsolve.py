@@ -1,0 +1,116 @@
+"""`spsolve`, against dense `torch.linalg.solve`."""
+
+import functools
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.sparse.linalg
+import torch
+from torch import func
+from torch.autograd import grad
+from torch.testing import assert_close
+
+from gradwright.bridge import spsolve
+from tests.bridge.matrices import BUILDERS, INDICES, VALUES, LargestTensor, dense, grid_laplacian
+from tests.bridge.modes import HESSIANS, JACOBIANS
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor|invariant)")
+B = torch.tensor([1.0, -2.0, 0.5], dtype=torch.float64)
+
+
+@pytest.mark.parametrize("mode", [*JACOBIANS, *(f"second, {mode}" for mode in HESSIANS)])
+def test_every_mode_by_the_values_and_the_right_side(mode, device):
+    take = JACOBIANS.get(mode) or HESSIANS[mode.removeprefix("second, ")]
+    v = torch.cat([VALUES, B])
+    exact = func.jacrev(lambda v: torch.linalg.solve(dense(v[:-3]), v[-3:]))
+    got = take(lambda v: spsolve((INDICES, v[:-3]), v[-3:]), v.to(device))
+    assert_close(got.cpu(), exact(v) if mode in JACOBIANS else func.jacrev(exact)(v))
+
+
+@pytest.mark.parametrize("layout", BUILDERS)
+@pytest.mark.parametrize("mode", ["jacrev", "jacfwd", "vmap of jacrev", "dual"])
+def test_transforms_by_the_right_side_of_a_sparse_tensor(layout, mode):
+    matrix = BUILDERS[layout](VALUES)
+    assert_close(JACOBIANS[mode](lambda b: spsolve(matrix, b), B), dense(VALUES).inverse())
+
+
+@pytest.mark.parametrize("layout", BUILDERS)
+def test_three_orders_through_torchs_own_constructors(layout):
+    """torch's own second derivative of these is a silent zero."""
+    results = []
+    for solve, build in ((spsolve, BUILDERS[layout]), (torch.linalg.solve, dense)):
+        values = VALUES.clone().requires_grad_()
+        y, orders = solve(build(values.exp()), B), []
+        for _ in range(3):
+            (y,) = grad(y.sin().sum(), values, create_graph=True)
+            orders.append(y)
+        results.append(orders)
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
+def test_a_leaf_gets_a_gradient_in_its_own_pattern(layout, dtype):
+    values = (VALUES + 1j * VALUES.flip(0) if dtype.is_complex else VALUES).to(dtype)
+    matrix, full = BUILDERS[layout](values).requires_grad_(), dense(values).requires_grad_()
+    b = torch.randn(2, 3, dtype=dtype).T.requires_grad_()
+    got = grad(spsolve(matrix, b).abs().sum(), (matrix, b))
+    expected = grad(torch.linalg.solve(full, b).abs().sum(), (full, b))
+    assert got[0].layout == matrix.layout
+    assert_close((got[0].to_dense(), got[1]), (expected[0] * (full != 0), expected[1]))
+
+
+@pytest.mark.parametrize("layout", ["coo", "csr"])
+def test_one_factorisation_and_nothing_dense(layout, monkeypatch):
+    calls, splu = [], scipy.sparse.linalg.splu
+    monkeypatch.setattr(scipy.sparse.linalg, "splu", lambda *a: calls.append(a) or splu(*a))
+    values, build = grid_laplacian(30, layout)
+    with LargestTensor() as largest:
+        x = torch.vmap(functools.partial(spsolve, build(values)))(torch.ones(2, 900).double())
+        (slope,) = grad(x.square().sum(), values, create_graph=True)
+        assert grad(slope.square().sum(), values)[0].any()
+    assert len(calls) == 1
+    assert largest.size < 900**2 / 20
+
+
+@pytest.mark.parametrize("kind", ["an empty row", "a floating potential", "NaN"])
+def test_a_singular_matrix_is_an_error_or_nan(kind):
+    edges = scipy.sparse.diags([1.0, -1.0], [0, 1], (49, 50))
+    matrix = (
+        edges.T @ scipy.sparse.diags(np.random.default_rng(0).uniform(1, 2, 49)) @ edges
+    ).tocoo()
+    factors = {"an empty row": matrix.row > 0, "a floating potential": 1, "NaN": np.nan}
+    values = torch.tensor(matrix.data * factors[kind], requires_grad=True)
+    pair, b = (np.array([matrix.row, matrix.col]), values), torch.linspace(-1, 1, 50)
+    with pytest.raises(RuntimeError, match="NaN" if kind == "NaN" else "singular"):
+        spsolve(pair, b)
+    x = spsolve(pair, b, on_failure="nan")
+    assert x.isnan().all()
+    assert not grad(x.sum(), values, materialize_grads=True)[0].any()
+
+
+def test_units_are_not_singularity():
+    units = torch.tensor([1e-15, 1.0, 1e15], dtype=torch.float64)
+    x = spsolve((INDICES, VALUES * units[INDICES[0]]), B * units)
+    assert_close(x, torch.linalg.solve(dense(VALUES), B))
+
+
+def test_empty_systems_integers_and_compiled_callers():
+    matrix = dense(VALUES).to_sparse()
+    assert spsolve(matrix, torch.ones(3, 0)).shape == (3, 0)
+    assert spsolve(torch.ones(0, 0).to_sparse(), torch.ones(0)).shape == (0,)
+    assert spsolve((2 * torch.eye(2).long()).to_sparse(), torch.tensor([1, 2])).tolist() == [0.5, 1]
+    compiled = torch.compile(lambda v: spsolve((INDICES, v), B), backend="aot_eager")
+    assert_close(compiled(VALUES), spsolve(matrix, B))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(TypeError, match="sparse COO or CSR"):
+        spsolve(dense(VALUES), B)
+    with pytest.raises(ValueError, match=r"square.*\(3, 2\)"):
+        spsolve(torch.ones(3, 2).to_sparse(), B)
+    with pytest.raises(ValueError, match=r"\[n\] or \[n, k\]"):
+        spsolve((INDICES, VALUES), torch.ones(3, 1, 1))
+    with pytest.raises(ValueError, match="index"):
+        spsolve((INDICES + 1, VALUES), B)
