@@ -2,13 +2,14 @@
 
 import sys
 import time
+import warnings
 
 import torch
 from torch import nn
 
-from gradwright.modules import BackwardModule, attach, rules
+from gradwright.modules import BackwardModule, attach, override, rules
 from tests.benchmarks.timing import interleaved, print_table
-from tests.workloads import convnet, mlp
+from tests.workloads import convnet, mlp, transformer
 
 
 class RoundFunction(torch.autograd.Function):
@@ -152,6 +153,80 @@ def whole_models(clock):
     print_steps(title, interleaved(steps, rounds=41, clock=clock))
 
 
+def function_keys(clock):
+    def under(chosen):
+        torch.manual_seed(0)
+        workload = transformer()
+        step = training_step(workload)
+
+        def run():
+            with override(workload.model, chosen):
+                step()
+
+        return run if chosen else step
+
+    steps = {
+        "no rule": under({}),
+        "a key that matches no op": under({torch.round: rules.StraightThrough}),
+        "a key that has attention searched, and matches no op": under(
+            {torch.div: rules.StraightThrough}
+        ),
+        "`GuidedBackprop` on `F.relu`": under({nn.functional.relu: rules.GuidedBackprop}),
+    }
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the key for")
+        print_steps(
+            "Rules on functions in `transformer`", interleaved(steps, rounds=21, clock=clock)
+        )
+
+
+class Coupling(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.f = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, a, b):
+        return b, a + self.f(b)
+
+
+class Reversible(BackwardModule):
+    saves = ("outputs",)
+
+    def __init__(self, needs_true_grad):
+        super().__init__()
+        self.needs_true_grad = needs_true_grad
+
+    def backward(self, grad_b, grad_sum):
+        parameters = list(self.f.parameters())
+        with torch.enable_grad():
+            b = self.outputs[0].detach().requires_grad_()
+            through_f, *grads = torch.autograd.grad(self.f(b), [b, *parameters], grad_sum)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            self.set_grad_of(parameter, grad)
+        return grad_sum, grad_b + through_f
+
+
+def megabytes_after_forward(rule):
+    blocks = [Coupling(256) for _ in range(12)]
+    if rule is not None:
+        blocks = [ruled(block, rule()) for block in blocks]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        pair = torch.randn(2048, 256, requires_grad=True), torch.randn(2048, 256)
+        for block in blocks:
+            pair = block(*pair)
+    return sum(event.self_cpu_memory_usage for event in profile.key_averages()) / 1e6
+
+
+def reversible_memory():
+    chosen = {
+        "no rule": None,
+        "a rule that saves the outputs": lambda: Reversible(needs_true_grad=True),
+        "the same, with `needs_true_grad = False`": lambda: Reversible(needs_true_grad=False),
+    }
+    rows = [[name, megabytes_after_forward(rule)] for name, rule in chosen.items()]
+    print_table("Twelve reversible blocks", ["backward pass", "held after forward (MB)"], rows)
+
+
 def print_steps(title, seconds):
     baseline = next(iter(seconds.values()))
     rows = [[name, value * 1e3, value / baseline] for name, value in seconds.items()]
@@ -162,3 +237,5 @@ if __name__ == "__main__":
     clock = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
     small_layers(clock)
     whole_models(clock)
+    function_keys(clock)
+    reversible_memory()

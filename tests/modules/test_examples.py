@@ -27,3 +27,10 @@ def test_quantization_aware_training(tmp_path):
 def test_guided_backpropagation(tmp_path):
     pytest.importorskip("transformers")
     assert "rules on 49 ReLUs; logits unchanged: True" in run("guided_backpropagation.py", tmp_path)
+
+
+def test_token_relevance(tmp_path):
+    pytest.importorskip("transformers")
+    printed = run("token_relevance.py", tmp_path)
+    assert "logits unchanged: True" in printed
+    assert "most relevant token: fluent" in printed

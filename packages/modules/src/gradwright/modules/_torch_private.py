@@ -28,6 +28,9 @@ in_any_autocast: Callable[[], bool] = _core._is_any_autocast_enabled
 jit_tracing_state: Callable[[], object] = _core._get_tracing_state
 backward_keeps_graph: Callable[[], bool] = _core._autograd._get_current_graph_task_keep_graph
 share_memory: Callable[[Tensor, Tensor], bool] = _core._is_alias_of
+_saved_tensor_hooks = _core._autograd._top_saved_tensors_default_hooks
+_running_backward = _core._current_graph_task_id
+_forward_mode_allowed = _core._is_fwd_grad_enabled  # not inside a Function's `forward`
 any_function_mode: Callable[[], int] = _core._len_torch_function_stack
 
 
@@ -45,11 +48,9 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 
 def maybe_checkpointed() -> bool:
     """A quick test that is true in every checkpointed region, and seldom elsewhere."""
-    return bool(
-        _core._autograd._top_saved_tensors_default_hooks(True)
-        or _core._current_graph_task_id() != -1
-        or not (_core._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    )
+    if _saved_tensor_hooks(True) is not None or _running_backward() != -1:
+        return True
+    return not (_forward_mode_allowed() or torch.is_inference_mode_enabled())
 
 
 def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:

@@ -33,7 +33,7 @@ class Wrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._in_force():  # removed, but something else has wrapped `forward` since
             return self._beneath(self._module)(*args, **kwargs)
-        if not self._is_visible():
+        if self._module.forward is not self and not self._is_visible():
             self._unchecked += 1
         if not is_dynamo_compiling() and maybe_checkpointed():
             note_call(self)
@@ -80,7 +80,7 @@ class Wrapper:
     def _check(self, module: nn.Module, args: object, result: object) -> None:
         if module is not self._module:
             self._check_copy(module)
-        elif self._is_visible():
+        elif module.forward is self or self._is_visible():
             return
         elif self._unchecked:
             self._unchecked -= 1

@@ -77,15 +77,17 @@ def _nested(call: Call, template: Any, gradient: Any, label: str) -> list[Match]
         fits = isinstance(gradient, (tuple, list, deque)) and len(gradient) == len(template)
     elif isinstance(template, (dict, UserDict)):
         fits = isinstance(gradient, (dict, UserDict)) and all(key in parts for key in given)
-    else:  # a dataclass, whose other fields keep their values
+    else:  # a dataclass
         fits = type(gradient) is type(template) and bool(nests.indices(template))
-        given = {key: given[key] for key in given if key in parts and nests.indices(parts[key])}
+        given = {key: given[key] for key in given if key in parts}
     if not fits:
         raise RuntimeError(
             f"{call.culprit()} returned a {type(gradient).__name__} for {label}, which is a "
             f"{type(template).__name__}; return None, or gradients nested as that input is"
         )
-    return [m for key in given for m in _nested(call, parts[key], given[key], f"{label}[{key!r}]")]
+    # An entry that holds no tensor may keep its value, as in what `vjp` returns.
+    keys = [key for key in given if nests.indices(parts[key]) or isinstance(given[key], Tensor)]
+    return [m for key in keys for m in _nested(call, parts[key], given[key], f"{label}[{key!r}]")]
 
 
 def check_gradient(call: Call, index: int, gradient: Any, label: str) -> None:

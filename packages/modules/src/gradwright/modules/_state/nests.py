@@ -8,6 +8,7 @@ import copy
 import dataclasses
 from collections import UserDict, deque
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -105,8 +106,8 @@ def indices(template: Any) -> list[int]:
 def hidden(value: Any) -> Any:
     """An object in `value` that is no container to us, but holds a tensor that needs a gradient."""
     for leaf in leaves(value):
-        if isinstance(leaf, (set, frozenset)):
-            held = list(leaf)
+        if isinstance(leaf, (set, frozenset, MappingProxyType)):
+            held = list(leaf.values() if isinstance(leaf, MappingProxyType) else leaf)
         elif isinstance(leaf, (Tensor, Placeholder)) or callable(leaf):
             continue
         else:
