@@ -28,6 +28,7 @@ LAYERS = {
     "precision.StochasticReducePrecision.StochasticReducePrecision": (4,),
     "noise.GaussianNoise.GaussianNoise": (0.1, None, 4),
 }
+CONTAINER = "module.FullSequential.FullSequential"
 
 
 def load(path):
@@ -37,14 +38,15 @@ def load(path):
 
 @pytest.fixture(scope="module")
 def swapped():
-    """AnalogVNN's layer classes, imported afresh on top of our `BackwardModule`."""
-    for path in LAYERS:
+    """AnalogVNN's layer classes, imported afresh on top of our backward classes."""
+    for path in (*LAYERS, CONTAINER):
         load(f"nn.{path}")  # so that nothing else is first imported inside the patch
     with mock.patch.dict(sys.modules):
         for name in [name for name in sys.modules if name.startswith("analogvnn")]:
             del sys.modules[name]
-        sys.modules["analogvnn.backward.BackwardModule"] = gradwright.modules
-        return {path: load(f"nn.{path}") for path in LAYERS}
+        for name in ("Module", "Identity", "Function", "UsingForward"):
+            sys.modules[f"analogvnn.backward.Backward{name}"] = gradwright.modules
+        return {path: load(f"nn.{path}") for path in (*LAYERS, CONTAINER)}
 
 
 def step(kind, arguments, analog_weights=False):
@@ -73,3 +75,27 @@ def test_same_outputs_and_gradients(path, swapped):
 def test_pseudo_parameters(swapped):
     ours, theirs = swapped["Linear.Linear"], load("nn.Linear.Linear")
     assert_close(step(ours, (4, 4), True), step(theirs, (4, 4), True))
+
+
+@pytest.mark.parametrize("autograd", [True, False], ids=["autograd graph", "backward graph"])
+def test_full_sequential_trains_alike(swapped, autograd):
+    paths = ["Linear.Linear", "normalize.Clamp.Clamp", "precision.ReducePrecision.ReducePrecision"]
+    paths += ["activation.Gaussian.GeLU", "Linear.Linear"]
+
+    def train(find, autograd):
+        torch.manual_seed(0)
+        model = find(CONTAINER)()
+        model.add_sequence(*[find(path)(*LAYERS[path]) for path in paths])
+        model.use_autograd_graph, model.loss_function = autograd, torch.nn.MSELoss()
+        model.compile(device=torch.device("cpu"))
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+        for _ in range(3):
+            optimizer.zero_grad()
+            losses.append(model.loss(model(torch.randn(3, 4)), torch.ones(3, 4))[0])
+            model.backward()
+            assert all(p.grad.any() for p in model.parameters() if p.requires_grad)
+            optimizer.step()
+        return losses, list(model.parameters())
+
+    # With its autograd graph, AnalogVNN's own `Model.backward` calls itself without end.
+    assert_close(train(swapped.get, autograd), train(lambda path: load(f"nn.{path}"), False))
