@@ -1,5 +1,6 @@
 """Rules on functions: `override(model, {F.relu: rule})`."""
 
+import copy
 import operator
 import threading
 import warnings
@@ -244,3 +245,50 @@ def test_an_error_names_the_rule_and_the_function():
         pytest.raises(RuntimeError, match=r"lambda.*function `matmul` returned 1 gradients for 2"),
     ):
         gradient(model, torch.ones(2, 2))
+
+
+def test_a_rule_that_changes_nothing_on_every_op_of_a_model(device):
+    plain = nn.Sequential(
+        *(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.MaxPool1d(2)),
+        *(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), nn.GroupNorm(2, 4)),
+    ).to(device, torch.float64)
+    model, x = copy.deepcopy(plain), torch.randn(3, 2, 8, device=device, dtype=torch.float64)
+    key = (F.conv1d, F.batch_norm, F.relu, F.max_pool1d, F.dropout, F.linear, F.layer_norm)
+    key += (torch.add, Tensor.view, Tensor.__getitem__, F.scaled_dot_product_attention)
+
+    def gradients(model):
+        return torch.autograd.grad(model(x.requires_grad_()).sin().sum(), [x, *model.parameters()])
+
+    with override(model, {key: rules.ScaleGradient(1)}):
+        for _ in range(2):
+            assert_close(gradients(model), gradients(plain))
+            assert_close(model.state_dict(), plain.state_dict())
+
+
+def test_calls_that_torch_refuses_or_does_not_differentiate_are_as_before():
+    model, out = (
+        Lambda(lambda x, **kwargs: torch.tanh(x, **kwargs) if kwargs else x.tanh_()),
+        torch.ones(1),
+    )
+    with override(model, {torch.tanh: rules.StraightThrough}):
+        assert model(torch.zeros(1), out=out) is out
+        with pytest.raises(RuntimeError, match="leaf Variable"):
+            model(torch.zeros(1, requires_grad=True))
+    assert out.item() == 0
+
+
+@pytest.mark.parametrize(
+    "capture",
+    [
+        lambda model: torch.export.export(model, (torch.ones(1),)),
+        lambda model: torch.fx.symbolic_trace(nn.Sequential(model)),
+    ],
+    ids=["export", "fx"],
+)
+def test_where_torch_would_drop_the_rule_it_says_so(capture):
+    model = nn.Sequential(nn.Tanh())
+    with (
+        pytest.raises(RuntimeError, match="would drop"),
+        override(model, {torch.tanh: rules.StraightThrough}),
+    ):
+        capture(model)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
@@ -69,6 +70,11 @@ class FunctionRules(Wrapper):
     @inline_or_eager
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _refuse_compile()
+        if torch.is_grad_enabled() and any(isinstance(arg, torch.fx.Proxy) for arg in args):
+            raise RuntimeError(
+                f"torch.fx would drop {self._culprit()}; trace under torch.no_grad() to get a "
+                "graph for inference"
+            )
         forward = self._beneath(self._module)
         return within([*active_scopes(), self.scope], forward, *args, **kwargs)
 
@@ -96,6 +102,8 @@ class _RuledScope(Scope):
 
     def _apply(self, func: Any, spelling: Spelling, args: tuple[Any, ...], kwargs: Any) -> Any:
         self.matched.add(spelling.op)
+        if kwargs.get("out") is not None:  # torch differentiates no such call
+            return func(*args, **kwargs)
         if maybe_checkpointed():
             note_scope(self, self.entry)
         if kwargs:

@@ -45,6 +45,10 @@ class Wrapper:
         bound = self._previous is None and self._is_method
         return signature.replace(parameters=list(signature.parameters.values())[bound:])
 
+    @property
+    def __code__(self) -> Any:  # `torch.export` reads it from the root module's `forward`
+        return type(self._module).forward.__code__
+
     def _beneath(self, module: Any) -> Callable[..., Any]:
         """The forward pass that the module had before this wrapper, for it or a view of it."""
         if isinstance(self._previous, ProjectingForward):

@@ -23,11 +23,11 @@ def apply_rule(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     around: Around | None = None,
-    inplace: bool = False,
+    inplace: bool | None = None,
 ) -> Any:
     """Return what forward returns, with `rule` in place of its derivative.
 
-    `inplace` says that forward is known to change an argument.
+    `inplace`, where it is known, says whether forward changes its first argument, and only that.
     """
     traced = is_dynamo_compiling()
     transformed = private.in_func_transform() or private.in_forward_mode()

@@ -44,7 +44,7 @@ class Forward:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         around: Around | None = None,
-        inplace: bool = False,
+        inplace: bool | None = None,
         before: list[tuple[Place, Any]] | None = None,
     ) -> None:
         self.rule, self.layer, self.given = rule, layer, (args, kwargs)
@@ -62,6 +62,7 @@ class Forward:
             positional = len(nests.indices(self.inputs[:1]))
 
         self.owners = owners_of(rule, layer)
+        self.known_inplace = inplace
         self.inplace = inplace or any(
             owner.__dict__.get("inplace") is True for owner in self.owners
         )
@@ -101,8 +102,11 @@ class Forward:
     def copy_arguments(self) -> None:
         """Give forward copies, so that a change in place spares the value and the history."""
         copies: dict[Tensor, Tensor] = {}  # attention tests `query is key`
+        # An op's other arguments are not copied: batch norm updates its own without a trace.
+        changed = nests.indices(self.args[:1]) if self.known_inplace else []
         for index, tensor in enumerate(self.originals):
-            if differentiable(tensor):
+            may_change = self.known_inplace is None or index in changed or tensor in copies
+            if may_change and differentiable(tensor):
                 copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
                 self.used[index], self.copies[index] = copies[tensor], _changes(copies[tensor])
 
@@ -190,7 +194,7 @@ class Forward:
     def write_back(self, index: int, results: list[Tensor], table: list[Tensor]) -> None:
         """Repeat on the caller's tensor what forward did to its copy."""
         original = self.originals[index]
-        if original.is_leaf and original.requires_grad:
+        if original.is_leaf and original.requires_grad and not self.known_inplace:
             return
         for position, tensor in enumerate(results):
             if tensor is self.used[index]:

@@ -42,7 +42,9 @@ class TransformedForward(Forward):
             self.stops = stops_at(dict(enumerate(self.used)))
         if self.sources or (self.attached and private.in_forward_mode()):
             arguments = (self.args, self.kwargs)
-            devices = [self.tensors[index].device for index in (*self.sources, *self.copies)]
+            devices = [
+                self.tensors[index].device for index in (*self.sources, *range(self.arguments))
+            ]
             device = devices[0] if devices else torch.device("cpu")
             # A copy of the rule, which can still run forward once the rule has been removed.
             own_layer = self.layer is None or self.layer is self.rule
