@@ -1,5 +1,7 @@
 """gradwright.safe against plain autograd: `python -m tests.benchmarks.safe`."""
 
+import os
+
 import torch
 from torch import nn
 
@@ -41,6 +43,41 @@ def time_laplacian(dimensions, points):
     return [dimensions, points, t["loop"] * 1e3, t["safe"] * 1e3, t["safe"] / t["loop"]]
 
 
+def nested_laplacians(y, x):
+    return torch.stack([looped_laplacian(field, x) for field in y.unbind(1)], 1)
+
+
+def deepxde_laplacians(y, x):
+    os.environ["DDE_BACKEND"] = "pytorch"
+    import deepxde
+
+    fields, dimensions = y.shape[1], x.shape[1]
+    columns = [
+        sum(deepxde.grad.hessian(y, x, component=k, i=i, j=i) for i in range(dimensions))
+        for k in range(fields)
+    ]
+    deepxde.grad.clear()
+    return torch.cat(columns, 1)
+
+
+def time_fields(fields, dimensions, points):
+    layers = [m for size in (dimensions, 64, 64) for m in (nn.Linear(size, 64), nn.Tanh())]
+    model = nn.Sequential(*layers, nn.Linear(64, fields))
+    x = torch.randn(points, dimensions, requires_grad=True)
+    ways = {
+        "nested": lambda: nested_laplacians(model(x), x),
+        "deepxde": lambda: deepxde_laplacians(model(x), x),
+        "laplacian": lambda: safe.laplacian(model(x), x).view(points, fields),
+        "forward": lambda: safe.forward_laplacian(model, x)[2],
+    }
+    for way in ways.values():
+        torch.testing.assert_close(way(), ways["nested"]())
+    steps = {name: lambda way=way: way().square().mean().backward() for name, way in ways.items()}
+    t = interleaved(steps, rounds=11)
+    speed_ups = t["nested"] / t["forward"], t["deepxde"] / t["forward"]
+    return [fields, dimensions, points, *(s * 1e3 for s in t.values()), *speed_ups]
+
+
 def main():
     torch.manual_seed(0)
     print_table(
@@ -52,6 +89,14 @@ def main():
         "Safe: the Laplacian of a tanh network of width 64, with forward and backward (ms)",
         ["dimensions", "points", "loop over coordinates", "safe.laplacian", "time ratio"],
         [time_laplacian(d, points) for d in (2, 3, 20) for points in (128, 1024)],
+    )
+    print_table(
+        "Safe: Laplacians through a 3 × 64 tanh network, with forward and backward (ms)",
+        [
+            *("fields", "dimensions", "points", "nested autograd", "DeepXDE", "safe.laplacian"),
+            *("forward_laplacian", "speed-up on nested", "speed-up on DeepXDE"),
+        ],
+        [time_fields(*case) for case in [(4, 3, 1024), (1, 20, 1024), (1, 2, 1024), (4, 3, 64)]],
     )
 
 

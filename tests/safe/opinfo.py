@@ -14,7 +14,9 @@ OPS = {
 def _as_function(op, leaves, spec, varying):
     def function(*tensors):
         given = dict(zip(varying, tensors, strict=True))
-        fixed = (x.detach().clone() if torch.is_tensor(x) and x.requires_grad else x for x in leaves)
+        fixed = (
+            x.detach().clone() if torch.is_tensor(x) and x.requires_grad else x for x in leaves
+        )
         first, args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(fixed)], spec)
         # The wrapper keeps a perturbed input symmetric or triangular, where the op needs that.
         return op.gradcheck_wrapper(op.get_op(), first, *args, **kwargs)

@@ -23,7 +23,9 @@ def network(x, activation=None):
 
 
 def hessian_trace(function, x):
-    rows = [torch.autograd.functional.hessian(lambda p: function(p[None]).sum(), p, True) for p in x]
+    rows = [
+        torch.autograd.functional.hessian(lambda p: function(p[None]).sum(), p, True) for p in x
+    ]
     return torch.stack([row.trace() for row in rows])
 
 
@@ -305,9 +307,10 @@ def test_bad_arguments_are_named(x, call, error, message):
 
 
 @pytest.mark.slow
-def test_the_poisson_example_solves_its_problem(tmp_path):
-    script = Path(__file__).parents[2] / "docs" / "examples" / "poisson.py"
-    figure = tmp_path / "poisson.png"
+@pytest.mark.parametrize(("name", "bound"), [("poisson", 1e-3), ("kovasznay", 1e-2)])
+def test_the_examples_solve_their_problems(tmp_path, name, bound):
+    script = Path(__file__).parents[2] / "docs" / "examples" / f"{name}.py"
+    figure = tmp_path / "figure.png"
     printed = subprocess.check_output([sys.executable, script, figure], text=True)
-    assert float(re.search(r"relative L2 error: (\S+)", printed)[1]) < 1e-3
+    assert float(re.search(r"relative L2 error: (\S+)", printed)[1]) < bound
     assert figure.stat().st_size > 0

@@ -134,3 +134,6 @@ def test_a_reentrant_checkpoint_is_offered_as_a_cause():
     layer = nn.Linear(2, 2)
     y = checkpoint(layer, torch.ones(2, requires_grad=True), use_reentrant=True)
     assert "use_reentrant=False" in safe.explain(y, layer)["weight"].message
+    with pytest.warns(UserWarning, match="None of the inputs"):
+        y = checkpoint(layer, torch.ones(2), use_reentrant=True)
+    assert "use_reentrant=False" in safe.explain(y, layer)["weight"].message

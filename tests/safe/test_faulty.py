@@ -107,7 +107,9 @@ def test_training_through_layer_norm_matches_the_formula(operator, checkpointed,
         model = nn.Sequential(nn.Linear(3, 5), norm(5), nn.Tanh(), nn.Linear(5, 3, bias=False))
         model.to(device, torch.float64)
         x = fixed(4, 3).to(device).requires_grad_()
-        result = operator(checkpoint(model, x, use_reentrant=False) if checkpointed else model(x), x)
+        result = operator(
+            checkpoint(model, x, use_reentrant=False) if checkpointed else model(x), x
+        )
         result.square().sum().backward()
         return result, [p.grad for p in model.parameters()]
 

@@ -167,6 +167,35 @@ def test_torchs_private_names_mean_what_they_did(x):
         assert not torch.overrides.has_torch_function([nn.UninitializedParameter()])
 
 
+def test_torchs_private_view_of_nodes_and_modes_is_what_it_was(x):
+    seen, shared = [], x.detach() + 1
+
+    class Keeps(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, t):
+            seen.append(_torch_private.in_function_forward())
+            ctx.save_for_backward(shared, t * 2)
+            ctx.values = [shared, t * 3]
+            return t * 1
+
+        @staticmethod
+        def backward(ctx, g):
+            seen.extend(
+                [_torch_private.in_function_forward(), _torch_private.running_node() is ctx]
+            )
+            return g
+
+    y = Keeps.apply(x)
+    assert values(_torch_private.private_values(y.grad_fn)) == [[2, 4], [3, 6]]
+    y.sum().backward()
+    assert seen == [True, False, True]
+    assert _torch_private.saved(x.sum(-1).grad_fn, "axis", "dim") == (-1,)
+    assert [_torch_private.version_of(t) for t in (x * 1, (x * 1).neg_())] == [0, 1]
+    outside = _torch_private.recording_context()
+    with torch.autograd.graph.save_on_cpu():
+        assert _torch_private.recording_context() != outside
+
+
 def test_a_chain_of_100_000_nodes_can_be_freed_after_it_was_walked(x):
     y = x
     for _ in range(100_000):

@@ -1,9 +1,19 @@
 """A tolerant `autograd.grad` that explains itself."""
 
 from ._constants import DisconnectedGradientWarning
-from ._derivatives import check_pointwise, curl, derivative, divergence, hessian, hvp, jacobian, laplacian
+from ._derivatives import (
+    check_pointwise,
+    curl,
+    derivative,
+    divergence,
+    hessian,
+    hvp,
+    jacobian,
+    laplacian,
+)
 from ._diagnosis import Diagnosis, Reason
 from ._explain import explain
+from ._forward.carry import forward_laplacian
 from ._grad import grad
 from ._singular import norm, piecewise, sqrt
 
@@ -16,6 +26,7 @@ __all__ = [
     "derivative",
     "divergence",
     "explain",
+    "forward_laplacian",
     "grad",
     "hessian",
     "hvp",

@@ -29,17 +29,23 @@ class Changes:
         No node lists the former, and a backward that calls `backward()` reaches leaves outside the
         graph. So they are found through the garbage collector.
         """
-        tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
-        with without_overrides():
-            before = [
-                (t, t.grad)
-                for t in tensors
-                if t.retains_grad or (leaves and t.requires_grad and t.is_leaf)
-            ]
-            self.undo.append(lambda: _restore(before))
+        before: list[tuple[Tensor, Tensor | None]] = []
+
+        def set_aside() -> None:
+            tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
+            for t in tensors:
+                if t.retains_grad or (leaves and t.requires_grad and t.is_leaf):
+                    before.append((t, t.grad))
+                    if t.is_leaf and t.grad is not None:  # A leaf's is added to in place.
+                        t.grad = t.grad.detach().clone()
+
+        def put_back() -> None:
             for tensor, gradient in before:
-                if gradient is not None and tensor.is_leaf:  # A leaf's is added to in place.
-                    tensor.grad = gradient.detach().clone()
+                if tensor.grad is not gradient:
+                    tensor.grad = gradient
+
+        self.undo.append(lambda: _unobserved(put_back))
+        _unobserved(set_aside)
 
     def revert(self) -> None:
         for handle in self._handles:
@@ -49,11 +55,15 @@ class Changes:
         self._handles, self.undo = [], []
 
 
-def _restore(grads: list[tuple[Tensor, Tensor | None]]) -> None:
-    with without_overrides():
-        for tensor, gradient in grads:
-            if tensor.grad is not gradient:
-                tensor.grad = gradient
+def _unobserved(run: Callable[[], None]) -> None:
+    """Call `run` without `__torch_function__`, which is on again afterwards even after Ctrl-C."""
+    guard = without_overrides()
+    try:
+        with guard:
+            run()
+    except KeyboardInterrupt:
+        guard.__exit__(None, None, None)
+        raise
 
 
 def with_changes(run: Callable[[Changes], Result]) -> Result:

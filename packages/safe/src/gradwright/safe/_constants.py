@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import closing
 
 import torch
 from torch import Tensor
@@ -76,4 +77,5 @@ def is_constant(output: object) -> bool:
     assert isinstance(output, Differentiable)
     root = edge_of(output)
     nodes = walk([root[0]] if root else [], stop_at=lambda node: _ZERO in notes_on(node))
-    return all(node.next_functions for node in nodes)
+    with closing(nodes):
+        return all(node.next_functions for node in nodes)

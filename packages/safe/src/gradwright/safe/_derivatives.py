@@ -10,12 +10,11 @@ from ._arguments import as_list, check_tensor, input_list, input_names
 from ._graph import recording
 from ._passes import Pullback
 from ._points import (
-    MIXING_CAUSES,
     Dims,
     batch_of,
     check_coordinates,
     columns_of,
-    influenced_point,
+    refuse_mixing,
     warn_if_mixed,
 )
 from ._torch_private import in_transform
@@ -80,7 +79,7 @@ class _Field:
             )
             # A hook may need real tensors. The loop raises any error that is not about batching.
             with suppress(RuntimeError):
-                return rows(self._one_hots())  # type: ignore[no-any-return]
+                return rows(self._one_hots())
         return None
 
     def jacobian(self, create_graph: bool) -> Tensor:
@@ -94,7 +93,7 @@ class _Field:
         d = len(self.columns)
         if self.k and (rows := self._batched_rows(create_graph)) is not None:
             blocks = rows.unflatten(0, (-1, d)).diagonal(dim1=1, dim2=-1)
-            return blocks.movedim(0, -2).flatten(-2)
+            return torch.flatten(blocks.movedim(0, -2), -2)
         one_hots = enumerate(self._one_hots())
         return self.stacked([self._gradient(e, create_graph)[..., i % d] for i, e in one_hots], 0)
 
@@ -415,10 +414,4 @@ def check_pointwise(y: Tensor, x: Tensor) -> None:
         return
     if not y.isfinite().all():  # A NaN in the backward pass would hide every leak.
         raise ValueError("`y` must be finite for the check to tell anything, got NaN or inf")
-    # Two points differ in some bit of their index.
-    point = influenced_point(Pullback([y], [x]), y, bits=range((len(x) - 1).bit_length()))
-    if point is not None:
-        raise RuntimeError(
-            f"the points are not independent: `x[{point}]` influences `y` at other points, so a "
-            f"pointwise derivative would include their terms. {MIXING_CAUSES}"
-        )
+    refuse_mixing(Pullback([y], [x]), y)

@@ -43,7 +43,7 @@ def _normalisation_gradients(
     x: Tensor,
     weight: Tensor | None,
     *,
-    over: Sequence[int],
+    over: list[int],
     weight_shape: Sequence[int],
     inverse_deviation: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -255,7 +255,9 @@ def _repeated_indices(spatial_dims: int, node: Node) -> str | None:
     indices = saved(node, "indices").flatten(-spatial_dims).sort().values
     if not (indices[..., 1:] == indices[..., :-1]).any():
         return None
-    return "it counts an index that repeats once for each use. Pool with windows that do not overlap"
+    return (
+        "it counts an index that repeats once for each use. Pool with windows that do not overlap"
+    )
 
 
 # By node name: why even the first derivative is wrong, or None if it is right there. These cannot

@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -72,8 +72,13 @@ def keep_freeable(nodes: Collection[Node]) -> None:
                 longest[child] = (length + 1, start)
 
 
-def walk(roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None) -> Iterator[Node]:
-    """Each node that the roots reach, once, leaving out those that `stop_at` accepts."""
+def walk(
+    roots: Iterable[Node], stop_at: Callable[[Node], bool] | None = None
+) -> Generator[Node, None, None]:
+    """Each node that the roots reach, once, leaving out those that `stop_at` accepts.
+
+    Close the walk if you leave it early: closed by the collector, it would swallow a Ctrl-C.
+    """
     unvisited = list(dict.fromkeys(roots))
     seen = set(unvisited)
     try:
@@ -109,7 +114,8 @@ def depends_on(output: Tensor, edge: Edge | None) -> bool:
     root = edge_of(output)
     if root is None or edge is None:
         return False
-    return root == edge or any(edge in node.next_functions for node in walk([root[0]]))
+    with closing(walk([root[0]])) as nodes:
+        return root == edge or any(edge in node.next_functions for node in nodes)
 
 
 def op_name(node: Node) -> str:

@@ -174,11 +174,11 @@ class Pullback:
             if create_graph:
                 self._prepare(changes, watch)
             if watch is None:
-                return backward(self._outputs, self._inputs)  # type: ignore[arg-type]
+                return backward(self._outputs, self._inputs)
             # Given tensors, `grad` would itself go to the mode, which is off while it handles that.
             outputs, inputs = list(map(_as_edge, self._outputs)), list(map(_as_edge, self._inputs))
             with watch:
-                gradients = backward(outputs, inputs)  # type: ignore[arg-type]
+                gradients = backward(outputs, inputs)
             self._ran_python |= watch.saw_calls
             watch.check_hooked("an input", gradients)
             return self._guarded(gradients, watch.faults) if create_graph else gradients

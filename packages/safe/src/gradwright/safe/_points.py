@@ -25,7 +25,7 @@ _COMBINING = frozenset(
     """.split()  # noqa: SIM905
 )
 
-MIXING_CAUSES = (
+_MIXING_CAUSES = (
     "Look for BatchNorm in training mode, or a statistic or attention across the batch."
 )
 
@@ -70,7 +70,7 @@ def columns_of(dims: Dims, count: int) -> list[int]:
     return columns
 
 
-def influenced_point(pull_back: Pullback, y: Tensor, bits: Iterable[int]) -> int | None:
+def _leaking_point(pull_back: Pullback, y: Tensor, bits: Iterable[int]) -> int | None:
     """A point that influences `y` at another, whose index differs from its own in one of `bits`."""
     weights = generic_cotangent(y, torch.Generator().manual_seed(0))
     index = torch.arange(len(y), device=y.device)
@@ -81,6 +81,19 @@ def influenced_point(pull_back: Pullback, y: Tensor, bits: Iterable[int]) -> int
         # NaN here is a zero cotangent times the point's own infinite derivative.
         leaks |= (gradient.abs() > 0).any(1).to(y.device) & ~half
     return next(iter(leaks.nonzero()[:1, 0].tolist()), None)
+
+
+def refuse_mixing(pull_back: Pullback, y: Tensor) -> None:
+    """Raise if any point influences `y` at another, after `2 log2(N)` passes."""
+    if len(y) < 2 or y.is_meta:
+        return
+    # Two points differ in some bit of their index.
+    point = _leaking_point(pull_back, y, bits=range((len(y) - 1).bit_length()))
+    if point is not None:
+        raise RuntimeError(
+            f"the points are not independent: `x[{point}]` influences the result at other points, "
+            f"so a pointwise derivative would mix in their terms. {_MIXING_CAUSES}"
+        )
 
 
 @lru_cache(maxsize=1024)
@@ -112,10 +125,10 @@ def warn_if_mixed(pull_back: Pullback, y: Tensor, batch: Sequence[int], stacklev
         return
     found = [n for n in pull_back.nodes if type(n) in combining and _may_mix(n, batch[0])]
     found = [node for node in found if node in pull_back.on_path]
-    if found and influenced_point(pull_back, y, bits=[0]) is not None:
+    if found and _leaking_point(pull_back, y, bits=[0]) is not None:
         ops = " or ".join(dict.fromkeys(f"`{op_name(node)}`" for node in found))
         warnings.warn(
             f"the points are not independent, probably because of {ops}, so each point's "
-            f"derivative includes terms of the others. {MIXING_CAUSES}",
+            f"derivative includes terms of the others. {_MIXING_CAUSES}",
             stacklevel=stacklevel + 1,
         )

@@ -90,7 +90,7 @@ def private_values(node: Node) -> list[Any]:
     alone, per_owner = _reference_counts()
     private = []
     for count, value in zip(_references(values), values, strict=True):
-        has_owner = isinstance(value, Tensor) and value._use_count() > 1
+        has_owner = isinstance(value, Tensor) and value._use_count() > 1  # type: ignore[attr-defined]
         if count - held_by_ctx[id(value)] - per_owner * has_owner <= alone:
             private.append(value)
     return private
@@ -98,12 +98,27 @@ def private_values(node: Node) -> list[Any]:
 
 def running_node() -> Node | None:
     """The node that the engine is running on this thread, or whose hooks it is."""
-    return torch._C._current_autograd_node()  # type: ignore[no-any-return]
+    return torch._C._current_autograd_node()
 
 
 def in_function_forward() -> bool:
-    """Whether the caller runs inside a custom Function's forward. Only that turns off both modes."""
+    """Whether the caller runs in a custom Function's forward, which turns off both modes."""
     return not (torch.is_grad_enabled() or torch._C._is_fwd_grad_enabled())
+
+
+def recording_context() -> tuple[object, ...]:
+    """Changes under `no_grad`, and inside a Function's forward, a checkpoint or a transform."""
+    return (
+        torch.is_grad_enabled(),
+        torch._C._is_fwd_grad_enabled(),
+        torch._C._autograd._top_saved_tensors_default_hooks(True),
+        _functorch.maybe_current_level(),
+    )
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the in-place changes to the tensor's memory."""
+    return tensor._version
 
 
 def pop_mode(mode: TorchFunctionMode) -> None:

@@ -28,7 +28,9 @@ def _differentiated_edges(graph: Graph) -> set[tuple[Node | None, int]]:
     return edges
 
 
-def vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool, stacklevel: int) -> None:
+def vet(
+    y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool, stacklevel: int
+) -> None:
     """Object unless the first derivative exists. Only after that is "no graph" a proof of zero."""
     if len(inputs) == 1 and depends_on(y, edge_of(inputs[0])):
         return
@@ -46,7 +48,11 @@ def vet(y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool,
     if not has_graph(y):
         vet_constants([y], stacklevel=stacklevel + 1)
     elif disconnected and not is_constant(y):
-        warnings.warn(f"returning zeros; {problems[0]}", DisconnectedGradientWarning, stacklevel=stacklevel + 1)
+        warnings.warn(
+            f"returning zeros; {problems[0]}",
+            DisconnectedGradientWarning,
+            stacklevel=stacklevel + 1,
+        )
 
 
 def finished(result: Tensor, y: Tensor, x: Tensor, create_graph: bool) -> Tensor:
@@ -61,5 +67,3 @@ def finished(result: Tensor, y: Tensor, x: Tensor, create_graph: bool) -> Tensor
     if result.grad_fn is not None and source is not None:
         notes_on(result.grad_fn).setdefault(_DERIVATIVE_OF, []).append(source)
     return result
-
-

@@ -1,0 +1,1 @@
+"""Value, Jacobian and Laplacian in one forward pass."""

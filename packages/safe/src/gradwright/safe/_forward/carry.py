@@ -1,0 +1,203 @@
+"""`forward_laplacian`: run a function as it is, and carry a jet beside each of its tensors."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._cleanup import Changes, with_changes
+from .._derivatives import jacobian, laplacian
+from .._graph import recording, walk
+from .._passes import Pullback
+from .._points import Dims, check_coordinates, columns_of, refuse_mixing
+from .._torch_private import pop_mode, recording_context, version_of
+from .jet import Jet, NotCovered
+from .rules import FORMULAS, OUT_OF_PLACE, RULES, Op
+
+
+class _Carrier(TorchFunctionMode):
+    """Gives a jet to the result of each function that has a rule.
+
+    The tensors themselves are ordinary, and have their ordinary graph. So one that depends on the
+    points and has no jet is always noticed, whatever made it: an op without a rule, a custom
+    Function, TorchScript, or a write to memory that it shares.
+    """
+
+    def __init__(self, start: Jet, differentiable: bool) -> None:
+        super().__init__()
+        self._start = start.value.grad_fn
+        self._differentiable = differentiable
+        self._context = recording_context()
+        # For each tensor, its version at the time, and its jet less the value.
+        self._jets: Any = WeakIdKeyDictionary()
+        self._constant: set[Node] = set()  # Nodes that are known not to lead to the points.
+        self._gave_up = False
+        self._keep(start.value, start)
+
+    def _keep(self, tensor: Tensor, jet: Jet) -> None:
+        slopes, curvature = (
+            t if t is None or t.dtype == tensor.dtype else t.to(tensor.dtype) for t in jet[1:3]
+        )
+        self._jets[tensor] = version_of(tensor), slopes, curvature, jet.points, jet.run
+
+    def jet_of(self, operand: Any) -> Any:
+        """The jet of a tensor that depends on the points. Anything else is returned as it is."""
+        if type(operand) in (list, tuple):
+            return type(operand)(map(self.jet_of, operand))
+        if not isinstance(operand, Tensor) or not operand.requires_grad:
+            return operand
+        version, *rest = self._jets.get(operand, (None,))
+        if version == version_of(operand):
+            return Jet(operand, *rest)
+        if (node := operand.grad_fn) is not None:
+            below = set(walk([node], stop_at=self._constant.__contains__))
+            if self._start in below:
+                self._gave_up = True
+                raise NotCovered
+            self._constant |= below
+        return operand
+
+    def __torch_function__(
+        self, func: Op, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        op = OUT_OF_PLACE.get(func, func)
+        has_entry = op in RULES or op in FORMULAS
+        # Inside a Function, a checkpoint or a transform, extra ops would not be recorded as usual.
+        if self._gave_up or not has_entry or recording_context() != self._context:
+            return func(*args, **kwargs)
+        options = {name: value for name, value in kwargs.items() if name != "inplace"}
+        in_place = op is not func or kwargs.get("inplace", False)
+        try:
+            operands = list(map(self.jet_of, args))
+            named = {name: self.jet_of(value) for name, value in options.items()}
+        except NotCovered:
+            return func(*args, **kwargs)
+        if not _has_jet([*operands, *named.values()]) or kwargs.get("out") is not None:
+            return func(*args, **kwargs)
+
+        if op in FORMULAS:
+            with suppress(NotCovered, TypeError), self:
+                if not in_place:
+                    return FORMULAS[op](*args, **options)
+            return func(*args, **kwargs)
+        if in_place:  # The rule needs the values from before.
+            before = args[0].clone()
+            operands = [_with_value(u, args[0], before) for u in operands]
+        result = func(*args, **kwargs)
+        self._apply(partial(RULES[op], op, result, *operands, **named), result)
+        return result
+
+    def _apply(self, rule: Callable[[], Jet | list[Jet]], result: Any) -> None:
+        tensors = result if isinstance(result, tuple | list) else [result]
+        if all(
+            isinstance(t, Tensor) and t.requires_grad and t.is_floating_point() and t.numel()
+            for t in tensors
+        ):
+            with suppress(NotCovered, TypeError), torch.set_grad_enabled(self._differentiable):
+                jets = rule()
+                for tensor, jet in zip(
+                    tensors, [jets] if isinstance(jets, Jet) else jets, strict=True
+                ):
+                    self._keep(tensor, jet)
+
+
+def _has_jet(operand: object) -> bool:
+    if isinstance(operand, Jet):
+        return True
+    return isinstance(operand, list | tuple) and any(map(_has_jet, operand))
+
+
+def _with_value(operand: Any, old: Tensor, new: Tensor) -> Any:
+    if isinstance(operand, Jet) and operand.value is old:
+        return operand._replace(value=new)
+    return new if operand is old else operand
+
+
+def _carried(
+    f: Callable[[Tensor], Tensor], points: Tensor, columns: list[int], differentiable: bool
+) -> tuple[Tensor, Jet | None]:
+    """`f(points)`, and its jet if the rules reach it and show that the points stay apart."""
+    count, width = points.shape
+    if count < 2:  # No size or stride would tell which dimension numbers the points.
+        return f(points.clone()), None
+    basis = torch.eye(width, dtype=points.dtype, device=points.device)
+    slopes = torch.stack([basis[column] for column in columns])[:, None].expand(-1, count, -1)
+    start = Jet(points.clone(), slopes, None, count, width)  # `f` may change its argument.
+    carrier = _Carrier(start, differentiable)
+
+    def run(changes: Changes) -> Tensor:
+        changes.undo.append(partial(pop_mode, carrier))
+        with carrier:
+            return f(start.value)
+
+    y = with_changes(run)
+    with suppress(NotCovered):
+        if isinstance(jet := carrier.jet_of(y), Jet) and jet.run * count == y.numel():
+            return y, jet
+    return y, None
+
+
+def forward_laplacian(
+    f: Callable[[Tensor], Tensor], x: Tensor, *, dims: Dims = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return `f(x)` with its Jacobian and its Laplacian at every point, from one call of `f`.
+
+    Common ops carry the derivatives forward with the value, for all fields at once. If `f` has
+    another op, they come from backward passes instead, as in `jacobian` and `laplacian`. Unless
+    grad mode is off, the results are differentiable: by the parameters, and by `x` if it requires
+    grad.
+
+    Args:
+        f: A function or module from `[N, d]` to `[N, k]` that treats each point by itself. It may
+            return any other shape `[N, ...]`, which then takes the place of `[N, k]` below.
+        x: The points, `[N, d]`. They need not require grad.
+        dims: The columns of `x` to differentiate by, in order; by default, all.
+
+    Returns:
+        The value `[N, k]`, the Jacobian `[N, k, len(dims)]` and the Laplacian `[N, k]`.
+
+    Raises:
+        RuntimeError: If `f` mixes points, or has an op without a second derivative.
+
+    Warns:
+        DisconnectedGradientWarning: If the result of `f` has a graph without its argument in it.
+    """
+    if not callable(f):
+        raise TypeError(f"`f` must be a function or a module, got {type(f).__name__}")
+    check_coordinates(x)
+    if not x.is_floating_point():
+        raise TypeError(f"`x` must be floating-point, got {x.dtype}")
+    if x.ndim != 2:
+        raise ValueError(f"`x` must have shape [N, d], got {tuple(x.shape)}; reshape it")
+    columns = columns_of(dims, x.shape[1])
+    differentiable = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    with recording():
+        tracked = differentiable and x.requires_grad
+        points = x.view_as(x) if tracked else x.detach().clone().requires_grad_()
+        y, jet = _carried(f, points, columns, differentiable)
+        if not isinstance(y, Tensor):
+            raise TypeError(f"`f` must return a Tensor, got {type(y).__name__}")
+        if y.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"`f` must return one value per point, shape [{len(x)}, k], got {tuple(y.shape)}"
+            )
+        if jet is not None:
+            slopes, curvature = jet.slopes.movedim(0, -1), jet.laplacian
+            if curvature is None:  # A sum of no elements gives the zeros a graph.
+                curvature = y[..., None][..., :0].sum(-1)
+        else:
+            refuse_mixing(Pullback([y], [points]), y)
+            options: dict[str, Any] = {"dims": columns, "create_graph": differentiable}
+            slopes = jacobian(y, points, **options)
+            curvature = laplacian(y, points, **options).view(y.shape)
+    results = y, slopes.contiguous(), curvature.contiguous()
+    return results if differentiable else (y.detach(), results[1].detach(), results[2].detach())
