@@ -25,6 +25,11 @@ def small_mlp(width, outputs):
     return nn.Sequential(*layers)
 
 
+def small_convolutions():
+    layers = [nn.Conv2d(1, 16, 3, padding=1), nn.GELU(), nn.Conv2d(16, 1, 3, padding=1)]
+    return nn.Sequential(nn.Unflatten(0, (1, 8, 8)), *layers, nn.Flatten(0))
+
+
 def time_chain(steps):
     x = torch.randn(8, requires_grad=True)
     y = chain(x, steps).sum()
@@ -42,21 +47,26 @@ def time_chain(steps):
     return [steps, *(s * 1e6 for s in t.values()), t["torch"] / t["grad"], t["torch"] / t["vjp"]]
 
 
-def time_jacobian(name, function, x):
-    def planned():
-        return engine.Plan(function(x), x).jacobian()[0]
+@torch.no_grad()
+def jacrev(function, x):
+    return torch.func.jacrev(function)(x)
 
-    torch.testing.assert_close(planned(), jacobian(function, x).reshape(-1, *x.shape))
+
+def time_jacobian(name, function, x):
+    def planned(batched):
+        return engine.Plan(function(x), x).jacobian(batched=batched)[0]
+
+    torch.testing.assert_close(planned(True), jacobian(function, x).reshape(-1, *x.shape))
     t = interleaved(
         {
             "looped": lambda: jacobian(function, x),
-            "vectorised": lambda: jacobian(function, x, vectorize=True),
-            "plan": planned,
+            "jacrev": lambda: jacrev(function, x),
+            "plan's loop": lambda: planned(False),
+            "plan": lambda: planned(True),
         }
     )
-    mode = engine.Plan(function(x), x).mode
-    ratios = t["looped"] / t["plan"], t["vectorised"] / t["plan"]
-    return [name, mode, *(s * 1e3 for s in t.values()), *ratios]
+    ratios = t["looped"] / t["plan's loop"], t["plan"] / t["jacrev"]
+    return [name, *(s * 1e3 for s in t.values()), *ratios]
 
 
 def conjugate_gradient(product, b, iterations):
@@ -122,13 +132,14 @@ def main():
     print_table(
         "Engine: a 64 × 64 Jacobian, forward pass and planning included (ms)",
         [
-            *("function", "mode", "looped", "vectorised", "plan.jacobian"),
-            *("speed-up on looped", "speed-up on vectorised"),
+            *("function", "torch's loop", "torch.func.jacrev", "batched=False", "plan.jacobian"),
+            *("speed-up of loop on loop", "time ratio to jacrev"),
         ],
         [
             time_jacobian("chain of 10", partial(chain, steps=10), x),
             time_jacobian("frozen MLP", small_mlp(64, 64).requires_grad_(False), x),
             time_jacobian("trainable MLP", small_mlp(64, 64), x),
+            time_jacobian("convolutions", small_convolutions(), x),
         ],
     )
     print_table(

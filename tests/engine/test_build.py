@@ -199,3 +199,34 @@ def test_after_a_real_build_is_killed_four_processes_share_the_next(cache):
     assert sum("compiling the C++ extension" in result.stderr for result in results) == 1
     assert len({result.stdout for result in results}) == 1
     assert_works("native")
+
+
+@pytest.mark.slow
+def test_the_build_works_when_torchs_path_holds_a_space(tmp_path, monkeypatch):
+    folder = tmp_path / "site packages"
+    (folder / "build").mkdir(parents=True)
+    (folder / "torch").symlink_to(Path(torch.__file__).parent)
+    # A small stand-in for the sources, which needs torch's headers and libraries as they do.
+    (folder / "module.cpp").write_text("""
+#include <pybind11/pybind11.h>
+namespace at { int get_num_threads(); }
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) { module.def("threads", at::get_num_threads); }
+""")
+    monkeypatch.syspath_prepend(folder)
+    monkeypatch.setattr(_compiler, "SOURCES", folder)
+    binary = _compiler.compile_extension(folder / "build")
+    assert "site packages/torch/include" in (folder / "build" / "build.ninja").read_text()
+    assert b"libtorch_cpu" in binary.read_bytes()
+
+
+def test_get_include_holds_the_headers():
+    assert Path(engine.get_include(), "plan.h").is_file()
+
+
+@pytest.mark.slow
+def test_the_example_extension_builds_on_the_headers(tmp_path):
+    script = Path(__file__).parents[2] / "docs" / "examples" / "extension.py"
+    environment = {**_compiler._child_environment(), "TORCH_EXTENSIONS_DIR": str(tmp_path)}
+    printed = subprocess.check_output([sys.executable, script], env=environment, text=True)
+    iterated, dense = (float(line.split()[-1]) for line in printed.splitlines())
+    assert iterated == pytest.approx(dense)

@@ -288,7 +288,8 @@ def test_jacobian_matches_torchs_loop(backend, device, dtype, name):
         function = torch.compile(lambda t: t.sin() * t.sum(), backend="aot_eager")
     x = leaf(4, 3, device=device, dtype=dtype)
     expected = torch.autograd.functional.jacobian(function, x).reshape(-1, 4, 3)
-    assert_identical(Plan(function(x), x).jacobian(), [expected])
+    assert_identical(Plan(function(x), x).jacobian(batched=False), [expected])
+    torch.testing.assert_close(Plan(function(x), x).jacobian(), [expected])
 
 
 def test_jacobian_stacks_outputs_without_mixing_their_infinities(backend):
@@ -327,8 +328,9 @@ def interruptible():
 
 
 @pytest.mark.usefixtures("interruptible")
+@pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.parametrize("wasteful", [False, True], ids=["replayable", "engine"])
-def test_ctrl_c_interrupts_a_jacobian(backend, wasteful):
+def test_ctrl_c_interrupts_a_jacobian(backend, wasteful, batched):
     x = leaf(1, 1)
     y = chain(x @ leaf(1, 1) if wasteful else x, 1000).expand(1, 50_000)  # Minutes of work.
     plan = Plan(y, x)
@@ -336,6 +338,6 @@ def test_ctrl_c_interrupts_a_jacobian(backend, wasteful):
     start = time.monotonic()
     timer.start()
     with pytest.raises(KeyboardInterrupt):
-        plan.jacobian()
+        plan.jacobian(batched=batched)
     assert time.monotonic() - start < 60
     assert_identical(plan.vjp(torch.ones_like(y)), reference(y, x, torch.ones_like(y)))

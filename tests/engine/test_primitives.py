@@ -122,3 +122,17 @@ def test_an_input_that_a_transform_hides_is_an_error_and_not_unused(differentiat
     with pytest.raises(RuntimeError, match=r"`inputs\[0\]` comes from outside"):
         torch.func.vjp(lambda v: inner_gradient(v, True), torch.ones(2))
     assert torch.func.vjp(lambda v: inner_gradient(v, False), torch.ones(2))[0].tolist() == [2, 2]
+
+
+def test_a_subclass_is_asked_about_grad(backend):
+    asked = []
+
+    class Logged(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            asked.append(func)
+            return super().__torch_function__(func, types, args, kwargs)
+
+    x = torch.tensor(3.0).as_subclass(Logged).requires_grad_()
+    assert engine.grad(x * x, x) == [6]
+    assert torch.autograd.grad in asked

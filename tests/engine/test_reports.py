@@ -1,5 +1,7 @@
 import re
 import shutil
+import subprocess
+import sys
 import time
 from xml.etree import ElementTree
 
@@ -8,8 +10,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gradwright import engine
 from gradwright.engine import Plan, _torch_private
 from tests.engine.graphs import CallsInBackward, NumpySquare, leaf
+from tests.interrupts import interrupted_runs
 
 
 def test_profile_gives_time_and_saved_bytes_per_node(backend, device):
@@ -36,6 +40,34 @@ def test_profile_leaves_the_plan_replaying(native):
     assert plan.mode == "replay"
     with pytest.raises(ValueError, match="`repeats` must be a positive integer, got 0"):
         plan.profile(repeats=0)
+
+
+def test_profile_leaves_no_hook_and_no_grad_wherever_it_is_interrupted(native, monkeypatch):
+    x = leaf(3)
+    hidden = x.sin()
+    hidden.retain_grad()
+    plan = Plan(hidden.cos(), x)
+    monkeypatch.setattr("gc.get_objects", lambda: [hidden])  # Only to save time.
+    runs = interrupted_runs(lambda: plan.profile(repeats=1), engine)
+    states = [(plan.mode, hidden.grad) for _ in runs]
+    assert len(states) > 100
+    assert set(states) == {("replay", None)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("choice", ["native", "python"])
+def test_a_deep_graph_does_not_crash_the_interpreter(extension, choice, monkeypatch):
+    program = """
+import torch
+from gradwright.engine import Plan
+for method in (Plan.vjp, Plan.jacobian, Plan.to_dot, Plan.profile):
+    y = x = torch.ones(1, requires_grad=True)
+    for _ in range(100_000):
+        y = y.neg()
+    method(Plan(y, x))
+"""
+    monkeypatch.setenv("GRADWRIGHT_ENGINE", choice)
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_profile_counts_nothing_for_recomputed_tensors(backend):
@@ -80,3 +112,5 @@ def test_torchs_private_names_mean_what_they_did():
     (result,) = _torch_private.forward_results(early)
     assert (list(result.shape), result.dtype, result.device) == ([2, 3], x.dtype, x.device)
     assert [_torch_private.is_view(t) for t in (x, x[0])] == [False, True]
+    assert not _torch_private.is_zero_tensor(x)
+    assert _torch_private.is_zero_tensor(torch._efficientzerotensor(2))

@@ -1,5 +1,7 @@
 """Choose, at first use, between the compiled extension and its Python stand-in."""
 
+import contextlib
+import functools
 import importlib.util
 import os
 import threading
@@ -20,7 +22,11 @@ class PlanRunner(Protocol):
         self, cotangents: Sequence[Tensor | None], create_graph: bool, /
     ) -> list[Tensor | None]: ...
 
+    def vjp_of(self, output: int, cotangent: Tensor, /) -> list[Tensor | None]: ...
+
     def jacobian(self) -> list[Tensor | None]: ...
+
+    def elements_per_row(self) -> int | None: ...
 
 
 class Backend(Protocol):
@@ -47,6 +53,7 @@ _active: Backend | None = None
 _choosing = threading.Lock()
 
 
+@functools.cache
 def _import(binary: Path) -> Backend:
     spec = importlib.util.spec_from_file_location(_compiler.MODULE_NAME, binary)
     if spec is None or spec.loader is None:
@@ -96,6 +103,23 @@ def active() -> Backend:
                 stacklevel=3,
             )
         return _active
+
+
+def already_built() -> Backend | None:
+    """Return the back end in use, or else the extension if the cache has it. Never compiles."""
+    if _active is not None or os.environ.get("GRADWRIGHT_ENGINE") == "python":
+        return _active
+    return _cached_extension()
+
+
+@functools.cache
+def _cached_extension() -> Backend | None:
+    from . import _cache
+
+    with contextlib.suppress(ImportError, OSError, _compiler.BuildError):
+        if binary := _cache.look_up(_compiler.fingerprint()):
+            return _import(binary)
+    return None
 
 
 def backend() -> Literal["native", "python"]:

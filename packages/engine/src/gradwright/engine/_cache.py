@@ -81,6 +81,11 @@ def _obtain_in(folder: Path, build: Callable[[Path], Path], reject: Path | None)
         lock.release()
 
 
+def look_up(key: str) -> Path | None:
+    """Return the binary cached under `key`, if there is one. Nothing is written."""
+    return _find(_configured_root() / "engine" / key)
+
+
 def obtain(key: str, build: Callable[[Path], Path], *, reject: Path | None = None) -> Path:
     """Return the binary cached under `key`, calling `build(empty_folder)` if there is none.
 

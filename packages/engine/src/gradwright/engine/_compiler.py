@@ -18,15 +18,23 @@ SOURCES = Path(__file__).parent / "csrc"
 
 # torch's builder needs ninja on PATH, keeps global state and imports what it built. In a child
 # process none of that touches the caller, and a binary that cannot load never reaches the cache.
+# The builder does not quote the folder of torch's libraries, so it gets a link without spaces.
 _CHILD = """
-import json, sys
-from torch.utils.cpp_extension import load
-print(load(**json.loads(sys.argv[1])).__file__)
+import json, os, sys
+from torch.utils import cpp_extension
+os.symlink(cpp_extension.TORCH_LIB_PATH, "torch-lib")
+cpp_extension.TORCH_LIB_PATH = "torch-lib"
+print(cpp_extension.load(**json.loads(sys.argv[1])).__file__)
 """
 
 
 class BuildError(RuntimeError):
     """The extension could not be compiled or loaded."""
+
+
+def get_include() -> str:
+    """Return the folder of the engine's C++ headers, for the include path of your own extension."""
+    return str(SOURCES)
 
 
 def _extra_flags() -> list[str]:

@@ -38,6 +38,12 @@ class Plan:
     def vjp(self, cotangents: Sequence[Tensor | None], create_graph: bool) -> list[Tensor | None]:
         return self._pull_back(slice(None), cotangents, create_graph)
 
+    def vjp_of(self, output: int, cotangent: Tensor) -> list[Tensor | None]:
+        return self._pull_back(slice(output, output + 1), [cotangent], False)
+
+    def elements_per_row(self) -> None:
+        """Python cannot see a graph's hooks, so it cannot vouch for a batched pass."""
+
     def jacobian(self) -> list[Tensor | None]:
         row_count = sum(shape.numel() for shape, _, _ in self._output_kinds)
         jacobians: list[Tensor | None] = [None] * len(self._inputs)
@@ -46,7 +52,7 @@ class Plan:
             for index in range(shape.numel()):
                 one_hot = torch.zeros(shape, dtype=dtype, device=device)
                 one_hot.view(-1)[index] = 1
-                for i, gradient in enumerate(self._pull_back(slice(k, k + 1), [one_hot], False)):
+                for i, gradient in enumerate(self.vjp_of(k, one_hot)):
                     if gradient is None:
                         continue
                     dense = gradient.detach().to_dense()

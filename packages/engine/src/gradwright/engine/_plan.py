@@ -9,6 +9,7 @@ from torch.autograd.graph import GradientEdge
 
 from ._arguments import as_list, check_flag, check_output, check_tensor, checked_inputs
 from ._backend import active
+from ._batched import batched_jacobian
 from ._dot import Names, draw
 from ._graph import edge_of, nodes_between
 from ._profile import Profile, measure
@@ -78,12 +79,17 @@ class Plan:
             create_graph = check_flag(create_graph, "create_graph")
         return self._runner.vjp(self._checked(cotangents), create_graph)
 
-    def jacobian(self) -> list[Tensor | None]:
+    def jacobian(self, *, batched: bool = True) -> list[Tensor | None]:
         """Return per input its dense Jacobian, `[m, *input.shape]`, or None if it is unused.
 
-        The `m` rows are the elements of all outputs, in order. Each takes one backward pass and no
-        vmap, so anything that has a backward works. The result is not differentiable.
+        The `m` rows are the elements of all outputs, in order. For a graph of built-in ops without
+        hooks, many rows share one pass under vmap. Otherwise each takes a pass of its own, so
+        anything that has a backward works. The result is not differentiable.
+
+        Args:
+            batched: With False, always take one pass for each row, which needs the least memory.
         """
+        batched = check_flag(batched, "batched")
         for i, (_, dtype, _) in enumerate(self._outputs):
             if dtype.is_complex:
                 raise RuntimeError(
@@ -96,7 +102,8 @@ class Plan:
                     f"{self._output_layouts[i]}; plan for its to_dense()"
                 )
         if any(shape.numel() for shape, _, _ in self._outputs):
-            return self._runner.jacobian()
+            found = batched and batched_jacobian(self._runner, self._outputs, len(self._inputs))
+            return found or self._runner.jacobian()
         # With no rows there is no pass to tell which inputs are used.
         used = set(nodes_between(self._roots, self._inputs))
         return [_no_rows(edge) if edge.node in used else None for edge in self._inputs]

@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from torch import Tensor
+from torch.overrides import has_torch_function
 
+from . import _fallback
 from ._arguments import check_flag, check_output, check_tensor, checked_inputs
-from ._backend import active
+from ._backend import Backend, active
 
 
 def _checked(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -16,6 +18,11 @@ def _checked(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor]:
             f"{tuple(y.shape)}; reduce it to a real scalar, or give a cotangent to Plan.vjp"
         )
     return checked_inputs(inputs, (y,))
+
+
+def _back_end(chosen: Backend, y: Tensor, inputs: list[Tensor]) -> Backend:
+    """Only `torch.autograd` hands the call to a subclass's `__torch_function__`."""
+    return _fallback if has_torch_function((y, *inputs)) else chosen
 
 
 def grad(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
@@ -32,7 +39,7 @@ def grad(y: Tensor, inputs: Tensor | Iterable[Tensor]) -> list[Tensor | None]:
         RuntimeError: If `y` is not a single real number, or it or an input needs no gradient.
     """
     tensors = _checked(y, inputs)
-    return active().grad(y, tensors, True, False, False)
+    return _back_end(active(), y, tensors).grad(y, tensors, True, False, False)
 
 
 def grad_with_options(
@@ -55,7 +62,9 @@ def grad_with_options(
     keep_graph = check_flag(keep_graph, "keep_graph")
     create_graph = check_flag(create_graph, "create_graph")
     accumulate_grad = check_flag(accumulate_grad, "accumulate_grad")
-    return active().grad(y, tensors, keep_graph, create_graph, accumulate_grad)
+    return _back_end(active(), y, tensors).grad(
+        y, tensors, keep_graph, create_graph, accumulate_grad
+    )
 
 
 def make_independent(t: Tensor, requires_grad: bool = True) -> Tensor:

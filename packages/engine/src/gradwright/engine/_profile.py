@@ -1,17 +1,18 @@
 """Time and saved memory, node by node."""
 
+import gc
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils.hooks import RemovableHandle
 
 from ._graph import children, shapes_of
-from ._torch_private import forward_results, saved_tensors
+from ._torch_private import forward_results, saved_tensors, without_overrides
 
 
 @dataclass(frozen=True)
@@ -91,15 +92,44 @@ def _blocks(tensor: Tensor) -> dict[int, int]:
         return {id(tensor): tensor.numel() * tensor.element_size()}
 
 
+def _time(stopwatches: dict[Node, _Stopwatch], run: Callable[[], object], repeats: int) -> None:
+    """Run with a stopwatch on each node. Even after Ctrl-C, leave no hook and no new `.grad`."""
+    handles: list[RemovableHandle] = []
+    # No node lists the tensors that called `retain_grad`.
+    tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
+    retained: list[tuple[Tensor, Tensor | None]] = []
+    guard = without_overrides()
+    try:
+        with guard:
+            retained += [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
+    except KeyboardInterrupt:
+        guard.__exit__(None, None, None)
+        raise
+
+    def revert() -> None:
+        for handle in handles:
+            handle.remove()
+        for tensor, gradient in retained:
+            tensor.grad = gradient
+
+    try:
+        try:
+            for node, stopwatch in stopwatches.items():
+                # `map` leaves no bytecode, and so no interrupt, between registering and recording.
+                handles.extend(map(node.register_prehook, [stopwatch.start]))
+                handles.extend(map(node.register_hook, [stopwatch.stop]))
+            for _ in range(repeats):
+                run()
+        finally:
+            revert()
+    finally:
+        revert()  # The interrupt may have come during the first attempt.
+
+
 def measure(nodes: Sequence[Node], run: Callable[[], object], repeats: int) -> Profile:
     planned = set(nodes)
     stopwatches = {node: _Stopwatch(node) for node in nodes if planned.intersection(children(node))}
-    with ExitStack() as hooks:
-        for node, stopwatch in stopwatches.items():
-            hooks.callback(node.register_prehook(stopwatch.start).remove)
-            hooks.callback(node.register_hook(stopwatch.stop).remove)
-        for _ in range(repeats):
-            run()
+    _time(stopwatches, run, repeats)
 
     # All tensors stay alive until the end, so that their addresses are distinct.
     saved = {node: saved_tensors(node) for node in stopwatches}

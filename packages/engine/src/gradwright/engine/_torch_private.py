@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 in_transform = torch._C._are_functorch_transforms_active
+# A context in which reading a tensor's attributes runs no `__torch_function__`.
+without_overrides = torch._C.DisableTorchFunction
 
 
 def transform_level(tensor: Tensor) -> int:
@@ -18,6 +20,11 @@ def transform_level(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether `tensor` is torch's read-only stand-in for zeros, which has no memory."""
+    return tensor._is_zerotensor()
 
 
 def sequence_number(node: Node) -> int:
@@ -34,20 +41,20 @@ def _saved_attributes(node_type: type) -> tuple[str, ...]:
     return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
 
 
-def _saved_slots(node: Node) -> Iterator[Any]:
+def _saved_variables(node: Node) -> Iterator[Any]:
     # An in-place op on a view hides its real node inside a CopySlices.
     node = getattr(node, "_wrapped_node", None) or node
     node_type: type = type(node)
     for name in _saved_attributes(node_type):
         try:
-            slots = getattr(node, name)
+            found = getattr(node, name)
         except RuntimeError:  # The graph was freed; running it reports that.
             continue
-        yield from slots if isinstance(slots, tuple) else [slots]
+        yield from found if isinstance(found, tuple) else [found]
 
 
 def saved_tensors(node: Node) -> list[Tensor]:
     """The tensors that `node` holds, as packed: reading them recomputes and copies nothing."""
-    packed = [slot.data for slot in _saved_slots(node) if slot is not None]
+    packed = [saved.data for saved in _saved_variables(node) if saved is not None]
     parts = [part for item in packed for part in (item if isinstance(item, tuple) else [item])]
     return [part for part in parts if isinstance(part, Tensor)]

@@ -9,6 +9,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "plan.h"
+#include "reader.h"
 
 namespace gradwright {
 namespace {
@@ -34,6 +35,10 @@ variable_list vjp(const Plan& plan, const Cotangents& cotangents, bool create_gr
   return plan.vjp(cotangents, create_graph);
 }
 
+variable_list vjp_of(const Plan& plan, size_t output, const at::Tensor& cotangent) {
+  return plan.vjp_of(output, cotangent);
+}
+
 variable_list jacobian(const Plan& plan) { return plan.jacobian(); }
 
 }  // namespace
@@ -48,8 +53,20 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("make_independent", wrap_pybind_function(make_independent));
   module.def("drop_variable", wrap_pybind_function(drop_variable));
   module.def("make_plan", wrap_pybind_function(make_plan));
+  py::class_<Description>(module, "Description", py::module_local())
+      .def(py::init<const variable_list&>())
+      .def("key", &Description::key)
+      .def("roots", &Description::roots)
+      .def("structure", &Description::structure)
+      .def("hooks", &Description::hooks)
+      .def("leaves", &Description::leaves)
+      .def("node", &Description::node)
+      .def("find", &Description::find)
+      .def("release", &Description::release);
   py::class_<Plan>(module, "Plan", py::module_local())
       .def("obstacle", &Plan::obstacle)
       .def("vjp", wrap_pybind_function(vjp))
+      .def("vjp_of", wrap_pybind_function(vjp_of))
+      .def("elements_per_row", &Plan::elements_per_row)
       .def("jacobian", wrap_pybind_function(jacobian));
 }

@@ -56,10 +56,10 @@ inline bool has_saved_tensor_hooks(const NodePtr& node) {
       PyErr_Clear();  // The graph was freed; running it reports that.
       continue;
     }
-    const py::tuple slots =
+    const py::tuple variables =
         py::isinstance<py::tuple>(saved) ? py::tuple(saved) : py::tuple(py::make_tuple(saved));
-    for (const py::handle slot : slots) {
-      if (!slot.is_none() && !slot.attr("unpack_hook").is_none()) return true;
+    for (const py::handle variable : variables) {
+      if (!variable.is_none() && !variable.attr("unpack_hook").is_none()) return true;
     }
   }
   return false;
@@ -166,6 +166,22 @@ inline Obstacle call_obstacle(const Schedule& schedule) {
     if (has_hooks(step)) return step.node->name() + " has a hook, which may queue callbacks";
   }
   return std::nullopt;
+}
+
+// Whether a pass may run under vmap: no foreign code may see a batched gradient, nor keep one.
+// `builtin` says that graph_obstacle found nothing, which spares a search. Needs the GIL.
+inline bool allows_batching(const Schedule& schedule, bool builtin) {
+  if (call_obstacle(schedule)) return false;
+  for (const Step& step : schedule.steps) {
+    if (!step.node->retains_grad_hooks().empty()) return false;
+    if (!builtin && step.runs() && code_obstacle(step.node)) return false;
+    for (uint32_t i = 0; i < step.node->num_inputs(); ++i) {
+      const InputMetadata& metadata = step.node->input_metadata(i);
+      if (metadata.is_tensor_subclass() || metadata.is_nested_tensor()) return false;
+      if (metadata.layout() != at::kStrided) return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace gradwright

@@ -80,6 +80,32 @@ class Plan {
     return run(schedule_, replays, std::move(cotangents), create_graph, poll_signals);
   }
 
+  // The pass from one output alone.
+  variable_list vjp_of(size_t output, const at::Tensor& cotangent) const {
+    std::optional<Schedule> alone;
+    const Edge& root = schedule_.roots.at(output);
+    if (schedule_.roots.size() > 1) alone.emplace(edge_list{root}, schedule_.inputs);
+    const bool replays = can_replay();
+    const ContextForDeviceThreads context(uses_accelerator_);
+    const py::gil_scoped_release no_gil;
+    SignalPoll poll_signals;
+    return run(alone ? *alone : schedule_, replays, {cotangent}, /*create_graph=*/false,
+               poll_signals);
+  }
+
+  // The size of the largest gradient in a pass; nothing if passes must not be batched.
+  std::optional<int64_t> elements_per_row() const {
+    if (!allows_batching(schedule_, !graph_obstacle_)) return std::nullopt;
+    int64_t largest = 0;
+    for (const Edge& root : schedule_.roots) largest = std::max(largest, numel_of(root));
+    for (const Step& step : schedule_.steps) {
+      for (uint32_t i = 0; i < step.node->num_inputs(); ++i) {
+        largest = std::max(largest, numel_of(Edge(step.node, i)));
+      }
+    }
+    return largest;
+  }
+
   variable_list jacobian() const {
     const edge_list& roots = schedule_.roots;
     int64_t row_count = 0;

@@ -30,13 +30,13 @@ class SignalPoll {
 // The gradients that have reached each step so far.
 class Inbox {
  public:
-  explicit Inbox(const std::vector<Step>& steps) : steps_(steps), slots_(steps.size()) {}
+  explicit Inbox(const std::vector<Step>& steps) : steps_(steps), received_(steps.size()) {}
 
   void deliver(const std::vector<Destination>& destinations, variable_list&& gradients) {
     for (size_t i = 0; i < destinations.size(); ++i) {
       if (!destinations[i].wanted() || !gradients[i].defined()) continue;
-      const auto [step, slot] = destinations[i];
-      at::Tensor& sum = slots_of(step)[slot];
+      const auto [step, result] = destinations[i];
+      at::Tensor& sum = received_by(step)[result];
       if (!sum.defined()) {
         sum = std::move(gradients[i]);
         continue;
@@ -50,16 +50,16 @@ class Inbox {
   }
 
   // Hands over ownership, so that a gradient is freed as soon as its node has run.
-  variable_list take(size_t step) { return std::move(slots_of(step)); }
+  variable_list take(size_t step) { return std::move(received_by(step)); }
 
  private:
-  variable_list& slots_of(size_t step) {
-    if (slots_[step].empty()) slots_[step].resize(steps_[step].node->num_inputs());
-    return slots_[step];
+  variable_list& received_by(size_t step) {
+    if (received_[step].empty()) received_[step].resize(steps_[step].node->num_inputs());
+    return received_[step];
   }
 
   const std::vector<Step>& steps_;
-  std::vector<variable_list> slots_;
+  std::vector<variable_list> received_;
 };
 
 // Whether the dispatcher's autograd layer has work to do in the ops that the nodes call.
@@ -98,7 +98,7 @@ inline variable_list replay(const Schedule& schedule, variable_list cotangents, 
   for (size_t i = 0; i < schedule.steps.size(); ++i) {
     const Step& step = schedule.steps[i];
     variable_list incoming = inbox.take(i);
-    for (const Capture& capture : step.captures) results[capture.input] = incoming[capture.slot];
+    for (const Capture& capture : step.captures) results[capture.input] = incoming[capture.result];
     for (const auto& entry : step.node->retains_grad_hooks()) incoming = (*entry.second)(incoming);
     if (step.runs()) {
       inbox.deliver(step.destinations, run_node(step, std::move(incoming), differentiated));

@@ -9,18 +9,19 @@
 
 namespace gradwright {
 
-// Where a gradient goes: one slot of a later step, or nowhere if no input depends on it.
+// Where a gradient goes: to one forward result of a later step, or nowhere if no input depends on
+// it.
 struct Destination {
   static constexpr size_t kNowhere = std::numeric_limits<size_t>::max();
   size_t step = kNowhere;
-  uint32_t slot = 0;
+  uint32_t result = 0;
 
   bool wanted() const { return step != kNowhere; }
 };
 
-// The gradient that arrives in `slot` is the result for input number `input`.
+// The gradient of forward result number `result` is that of input number `input`.
 struct Capture {
-  uint32_t slot;
+  uint32_t result;
   size_t input;
 };
 
