@@ -27,11 +27,9 @@ angle, speed, cost = state[0], state[1], 0
 for k in range(HORIZON):
     angle, speed = advance(angle, speed, torques[k], ca.sin)
     cost += weights[0] * angle**2 + weights[1] * speed**2 + torques[k] ** 2
-quiet = {"print_header": False, "print_iter": False, "print_info": False}
-options = {"qpsol": "qrqp", "qpsol_options": quiet, "print_time": False, "print_header": False}
-options |= {"print_iteration": False, "print_status": False}
+options = {"print_time": False, "ipopt.print_level": 0, "ipopt.sb": "yes"}
 problem = {"x": torques, "p": ca.vertcat(state, weights), "f": cost}
-solve = from_casadi(ca.nlpsol("mpc", "sqpmethod", problem, options))
+solve = from_casadi(ca.nlpsol("mpc", "ipopt", problem, options))
 
 
 def policy(states, weights):

@@ -243,3 +243,10 @@ def test_bad_input_is_named():
     for options in ({"eq": 0}, {"on_failure": "skip"}, {"tolerance": -1}):
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             argmin(np.copy, distance, **options)
+
+
+def test_a_degenerate_example_is_nan_only_where_a_derivative_may_follow():
+    solve, p = torch.vmap(clipped(on_failure="nan")), leaf([0.5, 1.0])
+    assert solve(p).isnan().tolist() == [False, True]
+    assert grad(solve(p).nansum(), p)[0].tolist() == [1, 0]
+    assert solve(p.detach()).tolist() == [0.5, 1]

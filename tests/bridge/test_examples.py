@@ -11,7 +11,9 @@ EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "allowed"), [("fit_ode", 0.05), ("learn_mpc", 0.01)])
+@pytest.mark.parametrize(
+    ("name", "allowed"), [("fit_ode", 0.05), ("learn_mpc", 0.01), ("conductivity", 0.1)]
+)
 def test_example(name, allowed, tmp_path):
     figure = tmp_path / "figure.png"
     command = [sys.executable, EXAMPLES / f"{name}.py", figure]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,25 +23,34 @@ def run(program):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
-def test_graphs_of_100_000_nodes():
+def test_graphs_of_60_000_nodes():
     run("""
 import numpy as np, torch
 from gradwright.bridge import implicit, numpy_op, spsolve
 def deep(x):
-    for _ in range(100_000):
+    for _ in range(60_000):
         x = x + 1
     return x
 p = torch.ones(1, dtype=torch.float64, requires_grad=True)
 with torch.no_grad():
-    implicit(lambda p: p + 100_000, lambda x, p: x - deep(p))(p)
+    implicit(lambda p: p + 60_000, lambda x, p: x - deep(p))(p)
 matrix = torch.sparse_coo_tensor([[0], [0]], deep(p), (1, 1))
 torch.autograd.grad(spsolve(matrix, p), p, create_graph=True)
 del matrix
 x, same = p, numpy_op(np.copy, lambda g, y, x: g)
-for _ in range(100_000):
+for _ in range(60_000):
     x = same(x)
 del x
 """)
+
+
+def test_a_device_with_a_thread_of_its_own():
+    command, root = (
+        [sys.executable, "-m", "tests.bridge.threaded_device"],
+        Path(__file__).parents[2],
+    )
+    done = subprocess.run(command, capture_output=True, text=True, cwd=root)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def torch_state():

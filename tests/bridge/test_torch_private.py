@@ -92,6 +92,45 @@ def test_the_compiler_is_visible_and_can_be_interrupted():
         torch.compile(lambda: private.graph_break("our reason"), backend="eager", fullgraph=True)()
 
 
+def test_recorded_suspends_the_callers_settings_and_restores_them():
+    def settings():
+        x = torch.ones(2, 2, requires_grad=True)
+        y, threads = x @ x, torch.autograd.is_multithreading_enabled()
+        return y.requires_grad, y.dtype, threads
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: 1 / 0, lambda t: t)
+    with hooks, torch.autocast("cpu"), torch.no_grad():
+        assert private.recorded(settings) == (True, torch.float32, False)
+        assert settings() == (False, torch.bfloat16, True)
+        with torch.enable_grad(), pytest.raises(ZeroDivisionError):
+            settings()
+
+
+def test_what_transforms_wrap_can_be_looked_into():
+    def look(x):
+        with private.outside_transforms():
+            assert not private.transforms_active()
+        seen.append(private.needs_grad(x))
+        return x
+
+    seen = []
+    for flag in (True, False):
+        torch.vmap(look)(torch.ones(1, requires_grad=flag))
+    torch.func.grad(lambda x: seen.append(private.is_wrapped(private.unwrapped(x.long()))) or x)(
+        torch.ones(())
+    )
+    assert seen == [True, False, False]
+
+
+def test_saved_values_and_observers_are_visible():
+    x = torch.ones(2, requires_grad=True)
+    y = x.sin()
+    assert private.saved(y.grad_fn, "self") is x
+    assert not private.is_observed(y)
+    y.register_hook(lambda g: None)
+    assert private.is_observed(y)
+
+
 def test_importing_loads_no_extra_and_no_compiler():
     heavy = "{'scipy', 'casadi', 'torch._dynamo'}"
     code = f"import sys, gradwright.bridge; sys.exit(bool({heavy} & set(sys.modules)))"

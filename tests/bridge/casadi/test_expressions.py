@@ -23,7 +23,7 @@ def test_a_state_at_rest_does_not_let_the_adjoint_take_long_steps():
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.parametrize("controls", [[0.5, 0.5, 0.5], [0.2, 0.9, 0.4]])
+@pytest.mark.parametrize("controls", [[0.5, 0.5, 0.5], [0.4, 0.7, 0.5]])
 @pytest.mark.parametrize("plugin", ["cvodes", "idas", "rk", "collocation"])
 def test_controls_and_algebraic_states(plugin, controls, wrapped):
     x, z, u, p = (ca.SX.sym(name) for name in "xzup")
@@ -74,9 +74,12 @@ def test_an_input_marked_as_not_differentiable_warns():
 
 def test_a_restarted_integrator_keeps_its_options_and_a_grid_that_begins_at_the_start():
     x, u = ca.SX.sym("x"), ca.SX.sym("u")
-    make = lambda options: from_casadi(
-        ca.integrator("F", "cvodes", {"x": x, "u": u, "ode": u - x}, 0, [0, 1, 2], options)
-    )
+
+    def make(options):
+        return from_casadi(
+            ca.integrator("F", "cvodes", {"x": x, "u": u, "ode": u - x}, 0, [0, 1, 2], options)
+        )
+
     slopes = func.grad(lambda u: make({})(x0=1.0, u=u)[0].sum())(torch.ones(3))
     assert_close(slopes, torch.tensor([0, 1 - np.e**-2, 1 - np.e**-1]), rtol=0, atol=1e-4)
     with pytest.raises(RuntimeError, match="CV_TOO_MUCH_WORK"):

@@ -62,3 +62,22 @@ def test_tf32_does_not_reach_a_residual_with_single_precision_weights(cast):
     with Tf32():
         (got,) = grad(solve(b).sum(), b)
     assert_close(got, inverse.sum(0).float())
+
+
+@pytest.mark.parametrize(
+    ("op", "bad", "order"),
+    [
+        (lambda p: 2 ** p[0] * p[1] ** p[0], [0.0, 2.0], 2),
+        (lambda p: p.diag().det(), [0.0, 2.0], 2),
+        (lambda p: torch.special.i1(p).sum(), [0.0, 2.0], 3),
+        (lambda p: F.max_unpool1d(p[None], p.detach().long()[None], 2).sum(), [0.2, 0.5], 1),
+    ],
+    ids=["pow", "det", "i1", "unpool"],
+)
+def test_an_op_is_refused_only_at_the_points_where_torch_is_wrong(op, bad, order):
+    solve = implicit(lambda p: op(torch.from_numpy(p)), lambda x, p: x - op(p))
+    check_derivatives(solve, torch.tensor([1.5, 2.5]), order=order)
+    for _ in range(order):
+        solve = func.jacrev(solve)
+    with pytest.raises(RuntimeError, match=f"no derivative of order {order}"):
+        solve(torch.tensor(bad, dtype=torch.float64))

@@ -144,7 +144,7 @@ class _ArgminCall(OptimumCall):
         for i, end in zip(finite, found, strict=True):
             ends[i] = self.screened(end, examples[i], rows[i])
         good = [i for i, end in enumerate(ends) if isinstance(end, Minimum)]
-        if good and self.differentiable(examples[0]):
+        if good and self.differentiable:
             self._record([ends[i] for i in good], _select(inputs, good), _select(outputs, good))
         return [self._failure(end) if isinstance(end, NotOptimal) else end for end in ends]
 

@@ -135,7 +135,7 @@ class _ImplicitCall(SolutionCall):
         equations, point = self.equations(None, outputs), output_space(outputs).pack(outputs)
         system = self.linearise(equations, point, inputs, outputs)
         root = _Root(point, system, outputs)
-        will_factorise = self.differentiable(inputs) and self._is_dense(point.size)
+        will_factorise = self.differentiable and self._is_dense(point.size)
         try:
             root.system = system = nearest_root(
                 system,
@@ -157,7 +157,7 @@ class _ImplicitCall(SolutionCall):
             ) from None
         root.point = system.point
         root.solvers = {s: solver for s, solver in root.solvers.items() if s is system}
-        if self.differentiable(inputs):
+        if self.differentiable:
             root.fingerprint = self.fingerprint(equations, system)
         return root
 

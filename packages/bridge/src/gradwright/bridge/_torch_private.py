@@ -30,6 +30,18 @@ def is_tracked_by_transform(tensor: Tensor) -> bool:
     return bool(tracked and not functorch.is_dead_tensor_wrapper(tensor))
 
 
+def needs_grad(tensor: Tensor) -> bool:
+    """Return `requires_grad`, which under vmap is false of a tensor that needs one."""
+    functorch: Any = torch._C._functorch
+    while is_wrapped(tensor) and not tensor.requires_grad:
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def is_observed(tensor: Tensor) -> bool:
+    return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def forward_mode_active() -> bool:
     return forward_ad._current_level >= 0
 

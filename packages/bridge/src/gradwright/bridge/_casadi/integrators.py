@@ -19,8 +19,11 @@ def has_jumps(function: Any) -> bool:
 
 
 def restarted(integrator: Any) -> Any:
-    """Return a function with the same inputs and outputs, which integrates interval by interval."""
-    start, grid, options = _settings(integrator)
+    """Return the same function, integrated interval by interval; or None if that cannot be."""
+    try:
+        start, grid, options = _settings(integrator)
+    except RuntimeError:  # it holds a Python callback, which cannot be serialised
+        return None
     given = {name: ca.MX.sym(name, integrator.sparsity_in(name)) for name in integrator.name_in()}
     plugin, name = _PLUGINS[integrator.class_name()], integrator.name()
     x, z, q, columns = given["x0"], given["z0"], 0, []

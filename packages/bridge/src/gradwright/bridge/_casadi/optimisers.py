@@ -119,7 +119,7 @@ class _OptimiserCall(OptimumCall):
 
     def examine(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         optimiser = self.op._optimiser
-        if not self.differentiable(inputs) or optimiser.obstacle:
+        if not self.differentiable or optimiser.obstacle:
             return Minimum(None, optimiser.obstacle)
         arguments = [ca.DM(to_view(t.detach())) for t in inputs]
         x, y = (to_view(t).flatten() for t in outputs)

@@ -21,8 +21,8 @@ def build(function: Any, on_failure: str, built: dict[int, Any]) -> Any:
     if hash(function) not in built:
         if kinds.is_optimiser(function):
             op: Any = Optimiser(function, on_failure)
-        elif has_jumps(function):
-            op = _Program(restarted(function), on_failure, built)
+        elif has_jumps(function) and (intervals := restarted(function)) is not None:
+            op = _Program(intervals, on_failure, built)
         elif function.n_in() and _can_be_cut(function) and kinds.holds(function, _stands_alone):
             op = _Program(function, on_failure, built)
         else:

@@ -78,11 +78,11 @@ def split(matrix: Tensor) -> tuple[Pattern, Tensor]:
     if private.transforms_active() and not private.is_wrapped(matrix):
         with private.outside_transforms():  # they would try to wrap it, and cannot wrap CSR
             return split(matrix)
-    node = matrix.grad_fn
+    node = matrix.grad_fn if torch.is_grad_enabled() else None
     if matrix.layout is torch.sparse_coo:
         matrix = matrix.coalesce()
     pattern = Pattern(_stored(matrix)[0], matrix.shape, matrix.layout)
-    if node is not None and node.name() == _CONSTRUCTORS[1] and not matrix.retains_grad:
+    if node is not None and node.name() == _CONSTRUCTORS[1] and not private.is_observed(matrix):
         # The backward of `sparse_csr_tensor` makes the gradient dense, so go around it.
         return pattern, private.saved(node, "values")
     return pattern, pattern.entries_of(matrix)

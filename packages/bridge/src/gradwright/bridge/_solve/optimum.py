@@ -63,7 +63,7 @@ class OptimumCall(SolutionCall):
 
     def screened(self, minimum: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         """With `on_failure="nan"`, fail an example at once if its derivative would raise."""
-        if not (self.lenient and self.differentiable(inputs) and isinstance(minimum, Minimum)):
+        if not (self.lenient and self.differentiable and isinstance(minimum, Minimum)):
             return minimum
         if minimum.obstacle:
             return NoSolution(minimum.obstacle)

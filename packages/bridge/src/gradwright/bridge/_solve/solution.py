@@ -49,6 +49,7 @@ class SolutionCall(ArrayCall):
     max_order = math.inf
     guards_keywords = False  # the equations say how the solution depends on them
     subject = "residual"  # what the user calls the equations
+    differentiable = True  # whether a derivative by the inputs may follow
     may_change = True  # whether the equations are user code, which may close over anything
 
     def __init__(self, op: Any) -> None:
@@ -71,6 +72,8 @@ class SolutionCall(ArrayCall):
     # The forward pass.
 
     def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        tracks = torch.is_grad_enabled() and any(map(private.needs_grad, inputs))
+        self.differentiable = tracks or private.forward_mode_active()
         outputs = super().apply(inputs)
         if not self.transformed:
             return outputs
@@ -102,11 +105,6 @@ class SolutionCall(ArrayCall):
         if not any(inexact(t.dtype) for t in outputs):
             raise TypeError(f"`{self.name}` must return floating-point numbers, but returned none.")
         return outputs
-
-    def differentiable(self, inputs: Sequence[Tensor]) -> bool:
-        """Tell whether a derivative may follow, as far as one example's inputs show."""
-        hidden = self.ticketed or private.forward_mode_active()
-        return self.tracked and (hidden or any(t.requires_grad for t in inputs))
 
     def stacked(self, rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
         return batching.stack(rows, (len(rows),), self.name)
@@ -209,7 +207,7 @@ class SolutionCall(ArrayCall):
 
     def require_unchanged(self, equations: Equations, system: System, before: Array) -> None:
         now = self.fingerprint(equations, system)
-        slack = 1e4 * system.rounding * np.abs(before[np.isfinite(before)]).max(initial=0)
+        slack = 1e4 * system.eps * np.abs(before[np.isfinite(before)]).max(initial=0)
         if now.shape != before.shape or not np.allclose(now, before, 1e-6, slack, equal_nan=True):
             raise RuntimeError(
                 f"The {self.subject} of `{self.name}` has changed since the call, or is random. "

@@ -49,9 +49,9 @@ class System:
         self.transformed = watch.transformed()
         order, self.faulty_op = first_wrong_order(nodes)
         self.wrong_from = order - watch.differentiates
-        self.rounding = torch.finfo(self.residual.dtype).eps
         # Constants that were rounded to single precision make a singular matrix look regular.
-        self.eps = max(self.rounding, watch.widened * torch.finfo(torch.float32).eps)
+        self.eps = torch.finfo(self.residual.dtype).eps
+        self.eps = max(self.eps, watch.widened * torch.finfo(torch.float32).eps)
 
     def tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(np.array(array)).to(self.dtype).to(self.device)
