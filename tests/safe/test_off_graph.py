@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from gradwright import safe
+from gradwright import bridge, safe
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -59,6 +59,11 @@ OFF_GRAPH = {
     "list": cube(lambda g, x, _: g * g.new_tensor([3 * v * v for v in x.tolist()])),
     "detached cotangent": cube(lambda g, x, _: g.detach() * 3 * x * x),
     "cotangent in numpy": cube(lambda g, x, _: torch.from_numpy(g.detach().numpy()) * 3 * x * x),
+    "detached for another Function": cube(
+        lambda g, x, _: custom(torch.mul, lambda h, f, _: h * f, lambda g, f: [f])(
+            g, 3 * x.detach() ** 2
+        )
+    ),
     "recomputed": cube(by_recomputing),
     "saved factor": cube(lambda g, f, _: g * f, save=lambda x: [3 * x * x]),
     "factor on ctx": cube(lambda g, x, f: g * f, keep=lambda x: 3 * x * x),
@@ -103,7 +108,13 @@ def logging(g, x, _):
     return torch.zeros_like(x).add_(3 * g * x * x)
 
 
+def inspecting(g, x, _):
+    assert np.isfinite(x.detach().numpy()).all()
+    return g * cube(lambda h, x, _: 3 * h * x * x)(x)
+
+
 HONEST = {
+    "NumPy beside another Function": (custom(lambda x: x**4 / 4, inspecting), lambda x: x**4 / 4),
     "on the graph": (cube(logging), lambda x: x**3),
     "input on ctx": (cube(lambda g, _, x: 3 * g * x * x, keep=lambda x: x), lambda x: x**3),
     "mask": (custom(torch.relu, lambda g, x, _: g * (x > 0).type_as(g)), torch.relu),
@@ -131,6 +142,19 @@ def test_an_honest_backward_has_its_second_derivative(x, name):
     expected = torch.func.hessian(lambda t: plain(t).sin().sum())(x).diagonal()
     for second in SECOND:
         assert_close(second(function(x).sin(), x), expected)
+
+
+def test_the_bridges_higher_derivatives_pass(x):
+    exp_vjp = bridge.numpy_op(lambda g, y, x: g * y, vjp=lambda u, _, g, y, x: (u * y, u * g, None))
+    differenced = {"vjp": lambda g, y, x: g * y, "second_order": "finite_difference"}
+    for exp in (
+        bridge.numpy_op(np.exp, vjp=exp_vjp),
+        bridge.numpy_op(np.exp, **differenced),
+        bridge.implicit(np.exp, lambda y, x: y.log() - x),
+    ):
+        for second in SECOND:
+            assert_close(second(exp(x), x), x.exp(), rtol=1e-5, atol=0)
+    assert_close(safe.derivative(exp(x), x, 3), x.exp())
 
 
 def test_a_stored_value_that_may_be_a_constant_gives_a_warning(x):

@@ -64,7 +64,8 @@ def _layer_norm_gradients(node: Node) -> Callable[..., Gradients]:
 
     def inverse_deviation(variance: Tensor) -> Tensor:
         # The node does not keep eps, but it does keep (variance + eps) ** -0.5.
-        return (variance - variance.detach() + known.to(variance).view_as(variance) ** -2).rsqrt()
+        padded = known.to(variance).view_as(variance) ** -2
+        return torch.rsqrt(variance - variance.detach() + padded)
 
     return partial(
         _normalisation_gradients,

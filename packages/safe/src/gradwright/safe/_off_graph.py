@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._cleanup import Changes
 from ._faulty import Gradients
-from ._graph import hides_op, notes_on, op_name
+from ._graph import hides_op, is_custom, notes_on, op_name, walk
 from ._torch_private import (
     in_function_forward,
     leaves_of,
@@ -104,6 +104,24 @@ def _is_mask(value: Any) -> bool:
     return bool(((value == 0) | (value == 1)).all())
 
 
+def _is_differentiable(gradient: Tensor) -> bool:
+    source = gradient.grad_fn
+    return gradient.requires_grad and not (source and source.name() in _DEAD_ENDS)
+
+
+def _delegates(node: Node, sent: Sequence[Tensor], cotangents: Gradients) -> bool:
+    """Whether the backward of `node` gave its inputs or outputs, on the graph, to a Function.
+
+    That Function then answers for the derivative. It may well be handed work that was done off the
+    graph, such as the factorisation of a matrix, and account for it in its own backward.
+    """
+    forward = {node, *(child for child, _ in node.next_functions if child is not None)}
+    is_old = {*forward, *(c.grad_fn for c in cotangents if c is not None)}.__contains__
+    made = list(walk((g.grad_fn for g in sent if g.grad_fn is not None), stop_at=is_old))
+    feeding = list(walk(filter(is_custom, made), stop_at=is_old))
+    return any(child in forward for other in feeding for child, _ in other.next_functions)
+
+
 def _tracked(cotangents: Gradients) -> Gradients:
     # A copy, because a backward may change its cotangent in place, which a leaf would refuse.
     return tuple(
@@ -130,6 +148,7 @@ class Watch(TorchFunctionMode):
         self._inside: set[Node | None] = set()  # The custom nodes whose backward is running.
         # For a custom node that may bring in values from outside the graph, what that would mean.
         self._outside: dict[Node | None, Fault] = {}
+        self._left_torch: dict[Node, Fault] = {}  # Those that took a forward value out of torch.
         self._hooked: set[Node] = set()
         changes.undo.append(partial(pop_mode, self))
 
@@ -164,16 +183,16 @@ class Watch(TorchFunctionMode):
     ) -> None:
         self._inside.discard(node)
         sent = [g for i in relevant if (g := gradients[i]) is not None]
-        if not hides_op(node) and any(c is not None for c in cotangents):
-            with without_overrides():
-                # A gradient is linear in the cotangent, so it must have a graph when that has one.
-                if any(
-                    not g.requires_grad or (g.grad_fn and g.grad_fn.name() in _DEAD_ENDS)
-                    for g in sent
-                ):
-                    self.faults.append(self._no_graph(node))
-            if any(map(self._is_cut, sent)):
-                self.faults.append(self._outside.get(node) or self._no_graph(node))
+        fault = self._left_torch.pop(node, None)
+        if any(map(self._is_cut, sent)):
+            fault = fault or self._outside.get(node) or self._no_graph(node)
+        with without_overrides():
+            # A gradient is linear in the cotangent, so it must have a graph when that has one.
+            is_due = not hides_op(node) and any(c is not None for c in cotangents)
+            if is_due and not all(map(_is_differentiable, sent)):
+                self.faults.append(self._no_graph(node))
+            elif fault and not _delegates(node, sent, cotangents):
+                self.faults.append(fault)
         for gradient in gradients:
             self._marks.pop(id(gradient), None)  # From here on, a cut is a hook's doing.
 
@@ -214,7 +233,7 @@ class Watch(TorchFunctionMode):
         if checked and name in _LEAVE_TORCH and node in self._inside:
             if mark & _FROM_FORWARD:
                 was_stored = mark & _CUT and self._outside.get(node)
-                self.faults.append(was_stored or self._no_graph(node))
+                self._left_torch.setdefault(node, was_stored or self._no_graph(node))
             elif operands:  # A cotangent may only be logged, or it may come back as an array.
                 self._outside.setdefault(node, self._no_graph(node))
         tensors = [t for t in results if isinstance(t, Tensor) and _is_inexact(t)]
