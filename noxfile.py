@@ -58,10 +58,12 @@ def demo(session):
 
 @nox.session
 def lint(session):
-    """Check the style of all Python and C++."""
+    """Check the style of all Python and C++, and the layers of each package."""
     session.install(*group("lint"))
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    roots = os.pathsep.join(f"{member}/src" for member in MEMBERS)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": roots})
     sources = [str(path) for kind in ("cpp", "h") for path in Path("packages").rglob(f"*.{kind}")]
     session.run("clang-format", "--dry-run", "--Werror", *sources)
 

@@ -1,8 +1,12 @@
 """The oracle: one `torch.autograd.grad` for each row."""
 
+import contextlib
+from unittest import mock
+
 import torch
 
 from gradwright import jacobian
+from gradwright.jacobian._graph.passes import Passes
 from gradwright.jacobian.aggregation import GramianAggregator
 
 FAST = {"factors", "rows", "pushed"}
@@ -75,3 +79,21 @@ class Opaque(torch.autograd.Function):
 
 def per_sample(hidden):
     return hidden.reshape(len(hidden), -1).tanh().square().sum(1)
+
+
+def assert_proved(outputs, inputs, tolerance=1e-11):
+    """Check against the loop, and that every input in use took a fast path without measuring."""
+    inputs = list(inputs)
+    paths = assert_exact(outputs, inputs, tolerance)
+    routes = [route for route in jacobian.explain(outputs, inputs) if route.path != "unused"]
+    assert routes
+    assert all(route.path in FAST and "proved" in route.reason for route in routes), routes
+    return paths
+
+
+@contextlib.contextmanager
+def counting_passes():
+    """Yield a list that gets an entry for each backward pass through the graph."""
+    passes, run = [], Passes._run
+    with mock.patch.object(Passes, "_run", lambda *args: passes.append(1) or run(*args)):
+        yield passes

@@ -6,9 +6,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradwright.jacobian import _torch_private as private
+from gradwright.jacobian._graph.ops import OPS
 from gradwright.jacobian._linalg import products as _products
-from gradwright.jacobian._ownership import proof as _proof
-from gradwright.jacobian.sites._registry import RULES
 
 
 @pytest.fixture
@@ -17,8 +16,7 @@ def x():
 
 
 def test_every_node_name_in_the_tables_exists():
-    names = {*_proof._PASSAGES, *_proof._RESHAPES, *RULES} - {"GainBackward"}  # the manual's own
-    assert [name for name in sorted(names) if not hasattr(torch._C._functions, name)] == []
+    assert [name for name in OPS.entries if not private.is_builtin(name)] == []
 
 
 def test_names_of_special_nodes(x):
@@ -37,7 +35,7 @@ def test_names_of_special_nodes(x):
 
 def test_outputs_and_saved_arguments(x):
     parts = x.split([1, 2], dim=-1)
-    assert private.outputs_of(parts[0].grad_fn) == [((2, 1), x.dtype), ((2, 2), x.dtype)]
+    assert private.outputs_of(parts[0].grad_fn) == (((2, 1), x.dtype), ((2, 2), x.dtype))
     assert private.saved(x.permute(-1, 0).grad_fn, "dims") == (-1, 0)
     with pytest.raises(private.UnreadableNodeError):
         private.saved(x.sin().grad_fn, "dims")
@@ -45,8 +43,8 @@ def test_outputs_and_saved_arguments(x):
 
 def test_hooks_can_be_seen(x):
     node, module = x.sin().grad_fn, nn.Identity()
-    assert not private.has_company(node.register_hook(print))
-    assert private.has_company(node.register_hook(print))
+    assert not private.shares_its_place(node.register_hook(print))
+    assert private.shares_its_place(node.register_hook(print))
     assert not private.has_tensor_hooks(x)
     assert not private.has_forward_hooks(module)
     x.register_hook(print)

@@ -113,9 +113,10 @@ def test_frozen_inputs_are_skipped_and_unused_ones_get_zeros(model):
 
 
 def test_explain_prints_a_table_with_names(model, losses):
-    header, first, *others = str(jacobian.explain(losses, model)).splitlines()
+    header, first, *others, _ = str(jacobian.explain(losses, model)).splitlines()
     assert header.split() == ["input", "shape", "path", "why"]
-    assert " ".join(first.split()) == "0.weight [5, 3] factors at AddmmBackward0; ownership proved"
+    assert first.split()[:4] == ["0.weight", "[5,", "3]", "factors"]
+    assert first.endswith("used in matmul; proved that samples stay apart")
     assert len(others) == 3
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian
-from gradwright.jacobian._linalg import memory
+from gradwright.jacobian._linalg import memory, outer
 from gradwright.jacobian.aggregation import Mean, UPGrad
 from tests.jacobian.reference import (
     FAST,
@@ -20,6 +21,7 @@ from tests.jacobian.reference import (
     as_matrix,
     assert_exact,
     assert_near,
+    counting_passes,
     loop_rows,
     per_sample,
 )
@@ -293,6 +295,65 @@ def test_a_jacobian_that_cannot_fit_is_refused_before_any_pass(monkeypatch):
     assert jacobian.gramian(losses).shape == (512, 512)
     with pytest.raises(torch.OutOfMemoryError, match="explain"):
         jacobian.gramian(Opaque.apply(losses.cumsum(0)))
+
+
+def test_a_gramian_that_cannot_fit_is_refused_before_any_pass(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 2**27)
+    losses = nn.Linear(2, 1)(torch.randn(2**14, 2))
+    with counting_passes() as passes:
+        for call in (jacobian.gramian, lambda y: jacobian.aggregate_backward(y, UPGrad())):
+            with pytest.raises(torch.OutOfMemoryError, match=r"Gramian of 16,384.*row_norms"):
+                call(losses)
+    assert not passes
+    assert jacobian.aggregate_backward(losses, Mean()).shape == (2**14,)
+
+
+def test_a_large_gramian_is_added_up_in_strips():
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 9)).double()
+    model[3].weight = model[0].weight
+    each = per_sample(model(torch.randint(9, (1100,))))
+    losses = each + each.mean()
+    rows = as_matrix(jacobian.jac(losses, list(model.parameters()), retain_graph=True))
+    gramian = jacobian.gramian(losses, model.parameters())
+    assert torch.equal(gramian, gramian.T)
+    assert_near(gramian, rows @ rows.T)
+
+
+@pytest.mark.parametrize("scale", [1e-17, 1e-22, 1e-30])
+def test_a_faint_row_among_ordinary_ones_keeps_its_digits(scale, finish):
+    layer = nn.Linear(8, 8)
+    losses = finish(torch.tensor([1, scale, 0, 1]) * per_sample(layer(torch.randn(4, 8))))
+    expected = as_matrix(loop_rows(losses, list(layer.parameters()))).norm(dim=1).float()
+    torch.testing.assert_close(jacobian.row_norms(losses), expected, atol=0, rtol=1e-5)
+
+
+def test_reduced_precision_products_do_not_reach_the_gramian(device):
+    model = nn.Sequential(nn.Conv1d(64, 64, 1, groups=16), nn.Flatten(), nn.Linear(64 * 8, 256))
+    x, weights = torch.randn(32, 64, 8, device=device), torch.randn(32, 256, device=device)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        hidden = model.to(device)[0](x)
+        outputs = {model[0].weight: hidden.square(), model[2].weight: model[1:](hidden) * weights}
+        cases = [(y.flatten(1).sum(1), [weight]) for weight, y in outputs.items()]
+        expected = [as_matrix(loop_rows(*case)) for case in cases]
+    torch.set_float32_matmul_precision("medium")
+    try:
+        for case, rows in zip(cases, expected, strict=True):
+            assert_near(jacobian.gramian(*case), rows @ rows.T, 1e-5)
+            case[1][0].grad = None
+            jacobian.aggregate_backward(case[0], Mean(), inputs=case[1], retain_graph=True)
+            assert_near(case[1][0].grad.flatten(), rows.mean(0), 1e-5)
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_many_small_layers_are_worked_on_together(in_float64):
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(6)))
+    losses = per_sample(model(torch.randn(4, 16)))
+    with mock.patch.object(outer, "combine", wraps=outer.combine) as combine:
+        assert assert_exact(losses, model.parameters()) == {"factors", "rows"}
+    assert combine.call_count == 1
+    assert len({p.grad.untyped_storage().data_ptr() for p in model.parameters()}) == 12
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="free memory is not read on Windows")

@@ -6,7 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 
 from gradwright import jacobian
-from tests.jacobian.reference import FAST, Opaque, as_matrix, assert_exact, loop_rows, per_sample
+from tests.jacobian.reference import (
+    FAST,
+    Opaque,
+    as_matrix,
+    assert_exact,
+    assert_near,
+    loop_rows,
+    per_sample,
+)
 from tests.workloads import WORKLOADS
 
 pytestmark = pytest.mark.usefixtures("in_float64")
@@ -57,7 +65,7 @@ def test_batch_norm_in_training_mode_makes_only_what_is_below_it_dense(m, finish
     assert_exact(losses, model.parameters())
     slow = [name for name, path in paths(losses, model).items() if path not in FAST]
     assert slow == ["0.weight", "0.bias"]
-    assert "share units at AddmmBackward0" in jacobian.explain(losses, model)[0].reason
+    assert "BatchNorm in training mode" in jacobian.explain(losses, model)[0].reason
 
 
 MIXTURES = {
@@ -298,3 +306,57 @@ def test_a_cotangent_that_is_overwritten_further_down():
     hidden = layer(torch.randn(5, 3)).clone()
     hidden.register_hook(lambda g: g.mul_(2))
     assert_exact(per_sample(hidden + bias), [*layer.parameters(), bias])
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e-7, 1e-12, 1e-30])
+@pytest.mark.parametrize("has_own_sample", [True, False])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_small_objective_cannot_hide_in_another_ones_sample(scale, has_own_sample, seed):
+    torch.manual_seed(seed)
+    layer, partner, scales = nn.Linear(8, 5).float(), torch.arange(16), torch.ones(16).float()
+    small, other = torch.randperm(16)[:2].tolist()
+    partner[small], scales[small] = other, scale
+    hidden = layer(torch.randn(16, 8).float())
+    losses = Opaque.apply(scales * (has_own_sample * hidden + hidden[partner]).sin().sum(1))
+    (actual,), (expected,) = (
+        jacobian.jac(losses, layer.weight, retain_graph=True),
+        loop_rows(losses, [layer.weight]),
+    )
+    assert_near(actual[small], expected[small], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_objectives_of_very_different_sizes_stay_fast(dtype):
+    layer, scales = nn.Linear(8, 5).to(dtype), torch.logspace(-1, 2, 12)
+    scales[3] = 0
+    losses = Opaque.apply(scales * layer(torch.randn(12, 8).to(dtype)).sum(1))
+    assert set(paths(losses, layer).values()) <= FAST
+
+
+@pytest.mark.parametrize("narrow", [torch.float8_e5m2, torch.float8_e4m3fn, torch.bfloat16])
+def test_a_narrow_cast_elsewhere_does_not_loosen_the_measurement(narrow):
+    first, last = nn.Linear(8, 16), nn.Linear(16, 1)
+    hidden = first(torch.randn(16, 8))
+    hidden = hidden + 1e-3 * hidden.roll(1, 0)
+    losses = 0.01 * F.linear(Opaque.apply(hidden), last.weight.to(narrow).double()).square().sum(1)
+    assert assert_exact(losses, first.parameters()) == {"dense"}
+
+
+class Unordered(torch.autograd.Function):
+    """Adds terms that nearly cancel in a new order each time, as atomic additions do."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.terms = 30 * torch.randn(32, *x.shape, dtype=x.dtype)
+        ctx.terms += 1 / 32 - ctx.terms.mean(0)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return sum((cotangent * ctx.terms)[torch.randperm(32)])
+
+
+def test_unordered_additions_stay_fast():
+    layer = nn.Linear(3, 8).float()
+    losses = per_sample(Unordered.apply(layer(torch.randn(12, 3).float())))
+    assert assert_exact(losses, layer.parameters(), 1e-3) <= FAST

@@ -11,6 +11,22 @@ from tests.jacobian.reference import FAST, Opaque, assert_exact
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 
+
+def routed(h, w):
+    """Each token meets one row of `w`, as it would one expert."""
+    tokens, expert = h.flatten(0, 1), torch.randint(len(w), (len(h) ** 2,))
+    out = torch.zeros_like(tokens)
+    for at, gain in enumerate(w):
+        chosen = (expert == at).nonzero()[:, 0]
+        out = out.index_add(0, chosen, tokens[chosen] * gain)
+    return out.view(h.shape)
+
+
+def by_domain(h):
+    each, domain = h.sum((1, 2)), torch.arange(len(h)) % 2
+    return [each[domain == 0].sum(), (each * domain).sum()]
+
+
 # Every step maps a cube [batch, n, n] with batch == n to another. w is [n, n] and b is [n].
 KEEP_SAMPLES = [
     lambda h, w, b: F.linear(h, w, b),
@@ -31,6 +47,16 @@ KEEP_SAMPLES = [
     lambda h, w, b: h[torch.randperm(len(h))],
     lambda h, w, b: Opaque.apply(h),
     lambda h, w, b: (h @ w).relu_(),
+    lambda h, w, b: h + (w.square().sum() + b.sum()) / 9,
+    lambda h, w, b: torch.stack([F.linear(sample, w, b) for sample in h]),
+    lambda h, w, b: torch.cat([h[:1] @ w, h[1:] * b]),
+    lambda h, w, b: b.addcmul(h, w).lerp(h, b[:, None]),
+    lambda h, w, b: b.baddbmm(h.transpose(0, 1), w.expand(h.shape)).transpose(0, 1),
+    lambda h, w, b: h + w.gather(0, torch.randint(len(b), h.shape[:2]))[:, None],
+    lambda h, w, b: h + F.embedding_bag(torch.randint(len(b), h.shape[:2]), w)[:, None],
+    lambda h, w, b: F.bilinear(h, h.cos(), w[:, None] * b[:, None]),
+    lambda h, w, b: h * (h @ w[-1])[..., None],
+    lambda h, w, b: routed(h, w),
 ]
 MOVE_OR_MIX = [
     lambda h, w, b: h.transpose(0, 1),
@@ -53,9 +79,29 @@ MOVE_OR_MIX = [
     lambda h, w, b: h * b[:, None, None],
     lambda h, w, b: F.avg_pool2d(h, 3, 1, 1),
     lambda h, w, b: h.gather(0, torch.randint(len(h), h.shape)),
+    lambda h, w, b: h - h.mean(),
+    lambda h, w, b: h / (1 + h.square().sum()) + b.addmv(h[:, 0], w[0]).sum(),
+    lambda h, w, b: h.index_add(0, torch.randint(len(h), (len(h),)), h @ w),
+    lambda h, w, b: torch.zeros_like(h).index_copy(0, torch.randperm(len(h)), h),
+    lambda h, w, b: torch.zeros_like(h).scatter(0, torch.rand_like(h).argsort(0), h),
+    lambda h, w, b: h.index_put((torch.randperm(len(h))[:1],), h[-1]),
+    lambda h, w, b: h[:, torch.randperm(len(h)), torch.randperm(len(h))[:, None]],
+    lambda h, w, b: h[torch.randperm(len(h)), :, torch.randperm(len(h))[:, None]],
+    lambda h, w, b: h.sort(0).values,
+    lambda h, w, b: h * (torch.rand(len(h), 1, 1) < 0.5),
+    lambda h, w, b: h.where(torch.rand(h.shape[:2]) < 0.5, h.flip(0)),
+    lambda h, w, b: torch.cat([torch.ones_like(h[:1]), h[:-1]]),
 ]
 PER_SAMPLE = [lambda h: h.sum((1, 2)), lambda h: h.mean(2), lambda h: list(h[:, 0].unbind(1))]
-OTHERWISE = [lambda h: h.sum((0, 2)), lambda h: h[0], lambda h: [h.sum(), h[:, 0, 0]]]
+OTHERWISE = [
+    lambda h: h.sum((0, 2)),
+    lambda h: h[0],
+    lambda h: [h.sum(), h[:, 0, 0]],
+    by_domain,
+    lambda h: list(h.sum((1, 2))),
+    lambda h: [h[:1, 0], h[1:, :, 0]],
+    lambda h: h.sum(2) + h.mean(),
+]
 
 
 def programs(steps, endings):
@@ -82,7 +128,7 @@ def test_graphs_that_keep_samples_apart_are_exact_and_fast(program):
     assert run(program, KEEP_SAMPLES, PER_SAMPLE) <= FAST | {"unused"}
 
 
-@settings(max_examples=150)
+@settings(max_examples=200)
 @given(programs(KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE))
 def test_any_graph_is_exact(program):
     run(program, KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE)

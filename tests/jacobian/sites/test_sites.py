@@ -8,12 +8,13 @@ from torch.nn.utils import parametrizations, prune
 
 from gradwright import jacobian
 from gradwright.jacobian import sites
-from gradwright.jacobian.sites import _convolution, _normalization, _registry
+from gradwright.jacobian.sites import _convolution, _normalization
 from tests.jacobian.reference import (
     FAST,
     as_matrix,
     assert_exact,
     assert_near,
+    assert_proved,
     loop_rows,
     per_sample,
 )
@@ -44,8 +45,14 @@ LAYERS = {
     "weight norm": (lambda: parametrizations.weight_norm(nn.Linear(5, 3)), (5,)),
     "spectral norm": (lambda: parametrizations.spectral_norm(nn.Conv1d(2, 3, 2)), (2, 4)),
     "pruned": (lambda: prune.random_unstructured(nn.Linear(5, 3), "weight", 0.5), (5,)),
+    "bilinear": (lambda: Paired(nn.Bilinear(3, 4, 5)), (2, 7)),
     "gru": (lambda: GRU(3, 4, batch_first=True), (5, 3)),
 }
+
+
+class Paired(nn.Sequential):
+    def forward(self, x):
+        return self[0](x[..., :3], x[..., 3:])
 
 
 class GRU(nn.GRU):
@@ -55,9 +62,7 @@ class GRU(nn.GRU):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_layers(name, finish, device):
-    if name == "gru" and device.type != "cpu":
-        pytest.skip("CUDA fuses the GRU cell, which has no rule")
+def test_layers(name, finish):
     make, shape = LAYERS[name]
     layer = make()
     with torch.no_grad():
@@ -92,6 +97,28 @@ FUNCTIONS = {
     ),
     "a parameter over bfloat16": ([(5,)], lambda x, a: a / x.exp().bfloat16()),
     "mask token": ([(5,), ()], lambda x, a, b: torch.where(x > 1, a, torch.where(x < 0, x, b))),
+    "addcmul": ([(5,), (3, 1), ()], lambda x, a, b, c: a.addcmul(b, x, value=2).addcmul(x, c)),
+    "addcdiv": (
+        [(5,), (3, 1), ()],
+        lambda x, a, b, c: a.addcdiv(b, x.exp(), value=2).addcdiv(x, c),
+    ),
+    "lerp": ([(5,), (3, 1), ()], lambda x, a, b, c: x.lerp(a, x.sin()).lerp(x, b) * c.lerp(x, x)),
+    "lerp by a number": ([(5,), ()], lambda x, a, b: a.lerp(x, 0.3).lerp(b, 0.6)),
+    "baddbmm": (
+        [(3, 1, 7), (3, 5, 7)],
+        lambda x, b, w: b.baddbmm(x.transpose(0, 1), w, beta=2, alpha=-3).transpose(0, 1),
+    ),
+    "baddbmm from the left": (
+        [(7, 1), (3, 7, 5)],
+        lambda x, b, w: b.baddbmm(w, x.permute(1, 2, 0), alpha=2).permute(2, 0, 1),
+    ),
+    "addmv": ([(), (5,)], lambda x, b, w: b.addmv(x[:, 0], w, beta=2, alpha=3)),
+    "addmv for each sample": (
+        [(7,), (7, 5)],
+        lambda x, b, w: torch.stack([b.addmv(w, row, beta=2, alpha=3) for row in x[:, 0]]),
+    ),
+    "gather": ([(6, 5)], lambda x, w: w.gather(0, indices(BATCH, 5))),
+    "gather by column": ([(BATCH, 6)], lambda x, w: w.gather(-1, indices(BATCH, 9))),
     "prelu": ([(3,)], F.prelu),
     "indexing": ([(6, 5)], lambda x, w: w[indices(BATCH, 3) - 3] * x),
     "weight standardisation": (
@@ -177,6 +204,86 @@ def test_what_no_rule_covers_is_dense(function):
     assert assert_exact(per_sample(function(weight)), [weight]) == {"dense"}
 
 
+@pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
+@pytest.mark.parametrize("padding_idx", [None, 2])
+@pytest.mark.parametrize("include_last_offset", [False, True])
+def test_embedding_bags(mode, padding_idx, include_last_offset, finish):
+    table, members = nn.Parameter(torch.randn(6, 3)), torch.tensor([2, 2, 0, 5, 5, 1, 2, 4, 3])
+    bags = F.embedding_bag(
+        members,
+        table,
+        torch.tensor([0, 2, 2, 7, 9][: 4 + include_last_offset]),
+        mode=mode.replace("weighted", "sum"),
+        per_sample_weights=torch.randn(9) if mode == "weighted" else None,
+        padding_idx=padding_idx,
+        include_last_offset=include_last_offset,
+    )
+    assert assert_exact(finish(per_sample(bags + 1)), [table]) <= FAST
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_products_stay_in_factors(transposed, finish, device):
+    dtype, tolerance = (torch.float32, 1e-5) if device.type == "cpu" else (torch.bfloat16, 3e-2)
+    embed, stack = nn.Linear(3, 32).to(dtype), nn.Parameter(torch.randn(4, 32, 32, dtype=dtype) / 6)
+    expert, order = torch.tensor([0, 1, 3])[torch.randint(3, (BATCH * 5,))].sort()
+    ends = expert.bincount(minlength=4).cumsum(0).int()
+    tokens = embed(torch.randn(BATCH * 5, 3, dtype=dtype))[order]
+    out = F.grouped_mm(tokens, stack.mT if transposed else stack, offs=ends)
+    losses = finish(per_sample(out[order.argsort()].view(BATCH, -1)))
+    assert assert_exact(losses, [stack, *embed.parameters()], tolerance) <= FAST
+    assert jacobian.explain(losses, [stack])[0].path == "factors"
+
+
+RECURRENT = {
+    "lstm": lambda: nn.LSTM(3, 8),
+    "lstm, deep and both ways": lambda: nn.LSTM(3, 8, 2, batch_first=True, bidirectional=True),
+    "lstm without biases": lambda: nn.LSTM(3, 8, 2, bias=False),
+    "lstm with projections": lambda: nn.LSTM(3, 8, 2, proj_size=4, bidirectional=True),
+    "lstm with projections alone": lambda: nn.LSTM(3, 8, proj_size=4, bias=False),
+    "gru": lambda: nn.GRU(3, 8, 2, batch_first=True, bidirectional=True),
+    "tanh": lambda: nn.RNN(3, 8, 2),
+    "relu": lambda: nn.RNN(3, 8, nonlinearity="relu", bidirectional=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("used", ["output", "state", "all"])
+@pytest.mark.parametrize("name", RECURRENT)
+def test_fused_recurrent_layers(name, used, finish):
+    embed, rnn = nn.Linear(3, 3).float(), RECURRENT[name]().float()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        x = embed(torch.randn(BATCH, BATCH, 3).float())
+        out, state = rnn(x, rnn(x.flip(2))[1])
+        states = [part.transpose(0, 1) for part in (state if isinstance(state, tuple) else [state])]
+        out = out if rnn.batch_first else out.transpose(0, 1)
+        parts = {"output": [out], "state": states[:1], "all": [out, *states]}[used]
+        losses = finish(sum(map(per_sample, parts)))
+        assert assert_exact(losses, [*embed.parameters(), *rnn.parameters()], 1e-5) <= FAST
+    assert len({"proved" in route.reason for route in jacobian.explain(losses)}) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_recurrent_cells(kind):
+    cell, state = kind(3, 4), None
+    for x in torch.randn(3, BATCH, 3):
+        state = cell(x, state)
+    assert_proved(per_sample(sum(state) if kind is nn.LSTMCell else state), cell.parameters())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [lambda x, w: w.where(x < 1, x - 1), lambda x, w: F.prelu(x - 1 + 1e-320, w.neg())],
+    ids=["where", "prelu"],
+)
+def test_rules_select_where_autograd_selects(use):
+    x, weight = torch.tensor([[1.0, 0.5], [0.2, 1.0], [3.0, 0.1]]), nn.Parameter(torch.ones(2))
+    y = use(x, weight)
+    losses = (y * torch.full_like(y, torch.inf).where(x == 1, 1)).sum(1)
+    (expected,) = loop_rows((y * (x != 1)).sum(1), [weight])
+    assert_near(jacobian.jac(losses, [weight], retain_graph=True)[0], expected)
+    assert jacobian.explain(losses)[0].path in FAST
+
+
 def test_fused_rms_norm_rule_on_what_that_node_saves():
     # Only CUDA makes this node, so the rule is given a stand-in with the same saved names.
     x, weight, cotangent = torch.randn(4, 3, 5), nn.Parameter(torch.randn(5)), torch.randn(4, 3, 5)
@@ -203,8 +310,7 @@ class Project(torch.autograd.Function):
 @pytest.fixture
 def projected():
     weight = nn.Parameter(torch.randn(5, 7))
-    yield per_sample(Project.apply(torch.randn(BATCH, 5), weight)), [weight]
-    _registry.RULES.pop("ProjectBackward", None)
+    return per_sample(Project.apply(torch.randn(BATCH, 5), weight)), [weight]
 
 
 def test_a_registered_rule_puts_a_function_on_the_fast_path(projected):

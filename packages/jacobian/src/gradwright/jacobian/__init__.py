@@ -11,12 +11,14 @@ from ._api.explain import Explanation, Route, explain
 from ._api.gramians import gramian, row_norms
 from ._api.jacobians import backward, jac
 from ._api.multitask import mtl_backward
+from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
 
 __all__ = [
     "Conflicts",
     "Explanation",
     "Route",
+    "SlowJacobianWarning",
     "TensorWithJac",
     "accumulate_grads",
     "accumulate_jacs",

@@ -4,13 +4,14 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
+import torch.utils._pytree
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
 LEAF = "torch::autograd::AccumulateGrad"
@@ -22,6 +23,7 @@ FSDP2 = "RegisterPostBackwardFunctionBackward"
 DDP_SINK = "_DDPSinkBackward"
 
 plain_tensor_calls = torch._C.DisableTorchFunctionSubclass
+map_instances = torch.utils._pytree.tree_map_only
 
 _PATCHING = threading.RLock()
 
@@ -30,18 +32,47 @@ class UnreadableNodeError(Exception):
     """A node does not look as a fast path expects, so that path must stand down."""
 
 
-class Output(NamedTuple):
-    """One tensor that a node's forward operation produced."""
+def outputs_of(node: Node) -> tuple[tuple[tuple[int, ...] | None, torch.dtype], ...]:
+    """Return the shape and dtype of each forward output. A nested tensor's shape is None."""
+    return tuple(
+        [
+            (None if meta.is_nested_tensor else tuple(meta.shape), meta.dtype)
+            for meta in node._input_metadata
+        ]
+    )
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+
+def is_builtin(name: str) -> bool:
+    """Tell whether nodes of this name run torch's own formula, and nothing else."""
+    is_generated = name[-1].isdigit() and hasattr(torch._C._functions, name)
+    return is_generated or name in (LEAF, "torch::autograd::CopyBackwards")
 
 
-def outputs_of(node: Node) -> list[Output]:
-    try:
-        return [Output(tuple(meta.shape), meta.dtype) for meta in node._input_metadata]
-    except (AttributeError, RuntimeError, TypeError) as error:  # nested tensors have no one shape
-        raise UnreadableNodeError(f"the outputs of {node.name()} have no plain shape") from error
+def run_backward(
+    starts: Sequence[GradientEdge], seeds: Sequence[Tensor | None], ends: Sequence[GradientEdge]
+) -> tuple[Tensor | None, ...]:
+    """Do as `torch.autograd.grad` with `retain_graph` and `allow_unused`, but touch no seed."""
+    if not starts:
+        return (None,) * len(ends)
+    return torch.autograd.graph._engine_run_backward(
+        tuple(starts), tuple(seeds), True, False, tuple(ends), True, accumulate_grad=False
+    )
+
+
+def running_node_name() -> str | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else str(node.name())
+
+
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Tell whether this is torch's stand-in for zeros, which has no memory to read."""
+    return tensor._is_zerotensor()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Return a plain tensor over the memory of a subclass that has `__torch_dispatch__`."""
+    with plain_tensor_calls(), torch._C._DisableTorchDispatch():
+        return tensor.detach()
 
 
 def saved(node: Node, name: str) -> Any:
@@ -71,7 +102,16 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_company(handle: RemovableHandle) -> bool:
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def has_node_hooks(node: Node) -> bool:
+    with node.register_hook(_drop) as after, node.register_prehook(_drop) as before:
+        return shares_its_place(after) or shares_its_place(before)
+
+
+def shares_its_place(handle: RemovableHandle) -> bool:
     """Tell whether other Python hooks are registered where `handle`'s hook is."""
     return len(handle.hooks_dict_ref() or ()) > 1
 
@@ -80,7 +120,7 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
-def communicates(node: Node, name: str) -> bool:
+def communicates(node: Node | None, name: str) -> bool:
     """Tell whether the backward of `node` is one of torch's collectives."""
     home = getattr(getattr(node, "_forward_cls", None), "__module__", "")
     collective = home.startswith(("torch.distributed.nn", "torch.distributed._functional"))
@@ -104,9 +144,8 @@ def gathered_by_fsdp2(tensors: Iterable[Tensor]) -> bool:
 
 
 @contextlib.contextmanager
-def ddp_kept_quiet(names: Mapping[Node, str]) -> Iterator[None]:
+def ddp_kept_quiet(sinks: Sequence[Any]) -> Iterator[None]:
     """Stop DDP with `static_graph` from taking one of our passes for its first, and reducing."""
-    sinks: list[Any] = [node for node, name in names.items() if name == DDP_SINK]
     waiting = {
         ddp
         for sink in sinks
@@ -123,13 +162,12 @@ def ddp_kept_quiet(names: Mapping[Node, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def compiled_passes_on_copies(names: Mapping[Node, str]) -> Iterator[None]:
+def compiled_passes_on_copies(ours: Sequence[Node]) -> Iterator[None]:
     """Give each pass through a compiled region its own copies of what that region saved.
 
     A compiled backward may overwrite its saved tensors, and no flag or metadata rules that out:
     inductor's disk cache also serves such kernels to a process that has turned donation off.
     """
-    ours = {node for node, name in names.items() if name == COMPILED}
 
     def on_copies(backward: Callable[..., Any], ctx: Any, arguments: list[Any]) -> Any:
         if ctx not in ours:  # another thread's pass
@@ -182,7 +220,7 @@ def _raw_saved_attributes(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def _drop(tensor: Tensor) -> None:
+def _drop(*values: object) -> None:
     return None
 
 
@@ -200,3 +238,18 @@ def onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
         return None
     kernel = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
     return None if kernel is None else lambda a, b: kernel.default(a, b, None, "none", [], "")
+
+
+def fused_cell_gates(
+    saved: Callable[[str], Any], node: Node, cotangents: Mapping[int, Tensor]
+) -> Sequence[Tensor]:
+    """Return the cotangents of the input and hidden gates of CUDA's fused LSTM or GRU cell."""
+    aten = torch.ops.aten
+    if "Gru" in node.name():
+        gates: Sequence[Tensor] = aten._thnn_fused_gru_cell_backward(
+            cotangents[0], saved("result1"), False
+        )
+        return gates[:2]
+    states = saved("cx"), saved("result1"), saved("result2")
+    both = aten._thnn_fused_lstm_cell_backward_impl(*map(cotangents.get, (0, 1)), *states, False)
+    return both[0], both[0]

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch_private as private
+from .._compute.notices import warn_once
 from .arguments import tensor_list
 
 
@@ -73,8 +75,19 @@ def accumulate_grads(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> N
 
 def accumulate_own_grads(params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
     """Add gradients that were made for `params`, which `check_receivers` has passed."""
+    _warn_of_accumulation_hooks(params)
     pairs = zip(params, gradients, strict=True)
     _add(params, [g.to(_grad_dtype(param) or g.dtype) for param, g in pairs], "grad")
+
+
+def _warn_of_accumulation_hooks(params: Iterable[Tensor]) -> None:
+    if (hooked := next(filter(private.has_accumulation_hooks, params), None)) is not None:
+        message = (
+            f"A parameter of shape {tuple(hooked.shape)} has a post-accumulate-grad hook, which "
+            "does not run: Jacobian descent writes `.grad` after the backward passes. Do that "
+            "hook's work, such as an optimiser step, after this call."
+        )
+        warn_once(hooked, "accumulation hook", message)
 
 
 def _grad_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_private as private
+from .._compute.notices import warn_once
 from .._graph.graph import Graph
+from .._ownership.coefficients import is_coefficient
 
 Tensors = Tensor | Iterable[Tensor]
 
@@ -44,6 +46,7 @@ def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Ten
     outputs = tensor_list(value, name)
     if torch.is_inference_mode_enabled():
         raise RuntimeError(f"`{name}` cannot be differentiated inside torch.inference_mode().")
+    refuse_mps(outputs)
     if not outputs:
         raise ValueError(f"`{name}` must hold at least one tensor, but is empty.")
     if len(unique(outputs)) < len(outputs):
@@ -96,12 +99,22 @@ def check_same_rows(jacobians: Sequence[Tensor], name: str) -> None:
 def parameters_or(value: Tensors | None, graph: Graph) -> list[Tensor]:
     """Return the trainable `inputs`, by default the graph's `nn.Parameter` leaves."""
     if value is None:
-        inputs = [leaf for leaf in graph.leaves() if isinstance(leaf, nn.Parameter)]
+        leaves = graph.leaves()
+        inputs = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         if not inputs:
             raise ValueError(
                 "`inputs` defaults to the trainable nn.Parameter leaves of the graph, but it has "
                 "none. Pass the tensors to differentiate as `inputs`."
             )
+        for leaf in leaves if len(inputs) < len(leaves) else ():
+            edge = None if isinstance(leaf, nn.Parameter) else graph.edge_of(leaf)
+            if edge is not None and is_coefficient(graph, edge[0]):
+                message = (
+                    f"The objectives share a tensor of shape {tuple(leaf.shape)} that requires "
+                    "grad but is not an nn.Parameter, so the default `inputs` leaves it out and it "
+                    "gets no gradient. Wrap it in nn.Parameter, or pass `inputs`."
+                )
+                warn_once(inputs[0], ("left out", leaf.shape), message)
         return list(inputs)
     if not (given := trainable(value, "inputs")):
         raise ValueError(
@@ -111,11 +124,19 @@ def parameters_or(value: Tensors | None, graph: Graph) -> list[Tensor]:
     return given
 
 
+def refuse_mps(tensors: Iterable[Tensor]) -> None:
+    if any(tensor.is_mps for tensor in tensors):
+        raise RuntimeError(
+            "The MPS device is not supported: Gramians are added up in float64, which it lacks. "
+            "Move the model to the CPU."
+        )
+
+
 def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
     inputs = list(inputs)
     sharded = any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs)
     sharded = sharded or private.gathered_by_fsdp2(inputs)
-    if sharded or (graph is not None and graph.contains(private.FSDP2)):
+    if sharded or (graph is not None and private.FSDP2 in graph.structure.kinds):
         raise RuntimeError(
             "FSDP2 (fully_shard) and DTensor parameters are not supported: the graph's tensors "
             "are not the ones that the optimiser holds. Use a plain or a DDP-wrapped model."

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compute.core import Differentiation, Method, differentiating
+from .._compute.core import Method, differentiate
 from .._conflicts import Conflicts
 from .._distributed.exchange import aggregate_across, check_aggregator
 from .._distributed.ranks import (
@@ -19,9 +19,10 @@ from .._distributed.ranks import (
     refuse_collective_backward,
     together,
 )
+from .._graph.passes import differentiating
 from .._linalg.matrix import Jacobian
-from .._linalg.memory import require_room
-from .._linalg.products import at_least_float32, exact_arithmetic
+from .._linalg.memory import require_gramian_room, require_room
+from .._linalg.precision import at_least_float32, exact_arithmetic
 from .._linalg.rows import DenseRows
 from ..aggregation import Aggregator
 from ..aggregation._apply import (
@@ -78,7 +79,8 @@ def aggregate_backward(
         losses = arguments.tensor_list(losses, "losses")
         if rows == "sharded" and not any(loss.numel() for loss in losses):
             losses = _idle(losses, inputs)
-        graph, objectives, targets = problem(losses, "losses", inputs, method)
+        request, objectives = problem(losses, "losses", inputs, method)
+        graph, targets = request.graph, request.inputs
         check_receivers(targets, "inputs", "grad")
         if ranks is not None:
             refuse_collective_backward(graph)
@@ -87,8 +89,8 @@ def aggregate_backward(
         scale = _declare(
             declaration, ranks, objectives.count, targets, aggregator, loss_scale, report
         )
-        with differentiating(graph, targets):
-            work = Differentiation(graph, objectives, targets, method)
+        with differentiating(request):
+            work = differentiate(request, objectives, method)
             if not discards_rows(aggregator) and work.overflows(scaled=scale != 1):
                 jacobian = Jacobian.not_finite(objectives.count, targets)
             else:
@@ -151,6 +153,7 @@ def _idle(losses: list[Tensor], inputs: Iterable[Tensor] | None) -> list[Tensor]
 
 def _stored_jacobian(tensors: list[Tensor]) -> Jacobian:
     arguments.refuse_fsdp(None, tensors)
+    arguments.refuse_mps(tensors)
     stored: dict[int, Tensor] = {}
     for at, tensor in enumerate(tensors):
         jac = getattr(tensor, "jac", None)
@@ -202,6 +205,8 @@ def _declare(
     elif need is Needs.MATRIX:
         remedy = "An aggregator that has `.weights(G)` works without forming it."
         require_room(m, inputs, "The dense Jacobian", remedy, copies=2)
+    if ranks is None and (need is Needs.GRAMIAN or report is not None):
+        require_gramian_room(m, torch.float64, inputs[0].device)
     return scale
 
 

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .._compute.core import Differentiation, Outcome, differentiating
+from .._compute.causes import op_name
+from .._compute.core import Differentiation, differentiate
+from .._graph.passes import differentiating
+from .._linalg.composite import SharedRows
 from .arguments import tensor_list
 from .gramians import problem
 
@@ -18,7 +21,7 @@ class Route(NamedTuple):
         shape: The input's shape.
         path: `"factors"`, `"rows"` or `"pushed"`, which are fast; `"dense"`, which takes a backward
             pass for each objective; `"unused"` or `"frozen"`.
-        reason: The sites that serve it, or what stands in the way.
+        reason: The operations that serve it, or what stands in the way and what to do about it.
     """
 
     name: str
@@ -28,15 +31,20 @@ class Route(NamedTuple):
 
 
 class Explanation(tuple[Route, ...]):
-    """One `Route` for each input. It prints as a table."""
+    """One `Route` for each input. It prints as a table.
 
-    __slots__ = ()
+    Attributes:
+        reader: `"native"` if gradwright.engine read the graph, and `"python"` otherwise.
+    """
+
+    reader: str = "python"
 
     def __repr__(self) -> str:
         table = [("input", "shape", "path", "why")]
         table += [(name, str(list(shape)), path, reason) for name, shape, path, reason in self]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        return "\n".join([*lines, f"graph reader: {self.reader}"])
 
 
 def explain(
@@ -56,18 +64,30 @@ def explain(
     names = list(map(str, inputs)) if isinstance(inputs, Mapping) else None
     values = inputs.values() if isinstance(inputs, Mapping) else inputs
     asked = None if values is None else tensor_list(values, "inputs")
-    graph, objectives, targets = problem(outputs, "outputs", asked, "auto")
-    with differentiating(graph, targets):
-        work = Differentiation(graph, objectives, targets)
-    outcomes: dict[int, tuple[str, str]] = {
-        id(tensor): work.outcomes.get(at) or Outcome("dense", work.why_dense(at))
-        for at, tensor in enumerate(targets)
-    }
-    return Explanation(
+    request, objectives = problem(outputs, "outputs", asked, "auto")
+    with differentiating(request):
+        work = differentiate(request, objectives)
+    outcomes = {id(tensor): _outcome(work, at) for at, tensor in enumerate(request.inputs)}
+    explanation = Explanation(
         Route(
             names[at] if names else f"#{at}",
             tuple(tensor.shape),
             *outcomes.get(id(tensor), ("frozen", "it does not require grad")),
         )
-        for at, tensor in enumerate(asked or targets)
+        for at, tensor in enumerate(asked or request.inputs)
     )
+    explanation.reader = "native" if request.graph.native else "python"
+    return explanation
+
+
+def _outcome(work: Differentiation, position: int) -> tuple[str, str]:
+    if position in work.remaining:
+        return "dense", str(work.why_dense(position))
+    if work.fast is None or position not in work.fast.paths:
+        return "unused", "the outputs do not depend on it"
+    names, ownership = work.request.graph.structure.names, work.fast.ownership
+    uses = list({op_name(names[node]): None for node, _ in ownership.cuts[position].slots})
+    if isinstance(work.fast.rows.get(position), SharedRows):
+        uses.append("a term that all objectives share")
+    reason = f"used in {', '.join(uses)}; {ownership.evidence} that samples stay apart"
+    return work.fast.paths[position], reason

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from .._compute.core import Differentiation, Method, differentiating
+from .._compute.core import Method, differentiate
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
+from .._graph.passes import Request, differentiating
 from .._linalg.matrix import Jacobian
-from .._linalg.products import at_least_float32
+from .._linalg.memory import require_gramian_room
+from .._linalg.precision import at_least_float32, exact_arithmetic
 from .._linalg.rows import DenseRows, Rows
 from . import arguments
 
@@ -28,10 +30,13 @@ def gramian(
         inputs: By default the graph's `nn.Parameter` leaves. Frozen ones are skipped.
         method: `"loop"` forces the reference: one backward pass for each row.
     """
-    graph, objectives, targets = problem(outputs, "outputs", inputs, method)
-    with differentiating(graph, targets):
-        jacobian = Differentiation(graph, objectives, targets, method).finish()
-        return jacobian.gramian().to(at_least_float32(jacobian.dtype))
+    request, objectives = problem(outputs, "outputs", inputs, method)
+    empty = Jacobian(objectives.count, request.inputs, {})
+    require_gramian_room(empty.m, dtype := at_least_float32(empty.dtype), empty.device)
+    with differentiating(request):
+        jacobian = differentiate(request, objectives, method).finish()
+    with exact_arithmetic(request.inputs):
+        return jacobian.gramian(dtype)
 
 
 def row_norms(
@@ -45,28 +50,29 @@ def row_norms(
     The arguments are those of `gramian`, and the graph is kept. Rows from the dense fallback are
     dropped as soon as they are measured.
     """
-    graph, objectives, targets = problem(outputs, "outputs", inputs, method)
-    with differentiating(graph, targets):
-        work = Differentiation(graph, objectives, targets, method)
-        jacobian = work.fast_part()
-        squares = jacobian.squared_norms()
+    request, objectives = problem(outputs, "outputs", inputs, method)
+    with differentiating(request):
+        work = differentiate(request, objectives, method)
+        jacobian = work.so_far()
+        with exact_arithmetic(request.inputs):
+            squares = jacobian.squared_norms()
+        inputs = [request.inputs[at] for at in work.remaining]
         for rows, parts in work.dense_chunks():
             blocks: dict[int, Rows] = {
-                at: DenseRows(part)
-                for at, part in zip(work.remaining, parts, strict=True)
-                if part is not None
+                at: DenseRows(part) for at, part in enumerate(parts) if part is not None
             }
-            squares[rows] += Jacobian(rows.stop - rows.start, targets, blocks).squared_norms()
-        return squares.sqrt().to(at_least_float32(jacobian.dtype))
+            chunk = Jacobian(rows.stop - rows.start, inputs, blocks)
+            squares[rows] += chunk.squared_norms().to(squares.device)
+    return squares.sqrt().to(at_least_float32(jacobian.dtype))
 
 
 def problem(
     outputs: arguments.Tensors, name: str, inputs: arguments.Tensors | None, method: Method
-) -> tuple[Graph, Objectives, list[Tensor]]:
+) -> tuple[Request, Objectives]:
     """Check the arguments of a function whose inputs default to the graph's parameters."""
     arguments.check_options(method)
     objectives = Objectives(arguments.checked_outputs(outputs, name))
     graph = Graph(objectives.outputs)
     targets = arguments.parameters_or(inputs, graph)
     arguments.refuse_fsdp(graph, targets)
-    return graph, objectives, targets
+    return Request(graph, targets, all_parameters=inputs is None), objectives

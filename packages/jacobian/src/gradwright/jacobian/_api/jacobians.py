@@ -4,10 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from .._compute.core import Differentiation, Method, differentiating
+from .._compute.core import Method, differentiate
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
+from .._graph.passes import Request, differentiating
 from .._linalg.memory import require_room
+from .._linalg.precision import exact_arithmetic
 from . import arguments
 from .accumulate import accumulate_jacs, check_receivers, check_rows
 
@@ -39,9 +41,8 @@ def backward(
     graph = Graph(objectives.outputs)
     targets = graph.leaves() if inputs is None else arguments.trainable(inputs, "inputs")
     check_jac_receivers(targets, objectives.count, "inputs")
-    accumulate_jacs(
-        targets, dense_jacobians(graph, objectives, targets, method, parallel_chunk_size)
-    )
+    request = Request(graph, targets, all_parameters=inputs is None)
+    accumulate_jacs(targets, dense_jacobians(request, objectives, method, parallel_chunk_size))
     if not retain_graph:
         graph.release(targets)
 
@@ -67,7 +68,7 @@ def jac(
         if not tensor.requires_grad:
             raise arguments.NoGradientError(f"`inputs[{at}]` must require grad, but is frozen.")
     graph, targets = Graph(objectives.outputs), arguments.unique(asked)
-    found = dense_jacobians(graph, objectives, targets, method, parallel_chunk_size)
+    found = dense_jacobians(Request(graph, targets), objectives, method, parallel_chunk_size)
     if not retain_graph:
         graph.release(targets)
     by_input = dict(zip(map(id, targets), found, strict=True))
@@ -75,19 +76,17 @@ def jac(
 
 
 def dense_jacobians(
-    graph: Graph,
-    objectives: Objectives,
-    inputs: list[Tensor],
-    method: Method,
-    chunk_size: int | None,
+    request: Request, objectives: Objectives, method: Method, chunk_size: int | None
 ) -> list[Tensor]:
-    if not inputs:
+    if not request.inputs:
         return []
-    arguments.refuse_fsdp(graph, inputs)
+    arguments.refuse_fsdp(request.graph, request.inputs)
     remedy = "`gramian`, `row_norms` and `aggregate_backward` work without forming it."
-    require_room(objectives.count, inputs, "The dense Jacobian", remedy)
-    with differentiating(graph, inputs):
-        return Differentiation(graph, objectives, inputs, method, chunk_size).finish().dense()
+    require_room(objectives.count, request.inputs, "The dense Jacobian", remedy)
+    with differentiating(request):
+        jacobian = differentiate(request, objectives, method, chunk_size).finish()
+    with exact_arithmetic(request.inputs):
+        return jacobian.dense()
 
 
 def check_jac_receivers(tensors: Sequence[Tensor], m: int, name: str) -> None:

@@ -7,11 +7,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _torch_private as private
-from .._compute.core import Method, differentiating
+from .._compute.core import Method
 from .._distributed.exchange import reduce_gradients
 from .._distributed.ranks import RowMode, agreement, checksum, ranks_of, refuse_collective_backward
-from .._graph.graph import Edge, Graph, edge_of
+from .._graph.graph import Graph
 from .._graph.objectives import Objectives
+from .._graph.passes import Passes, Request, differentiating
+from .._graph.structure import Edge
+from .._linalg.products import all_finite
 from . import arguments
 from .accumulate import accumulate_jacs, accumulate_own_grads, check_receivers
 from .jacobians import check_jac_receivers, dense_jacobians
@@ -88,14 +91,17 @@ def mtl_backward(
 
         receivers = arguments.unique([*own, *exchanged])
         gradients = {id(parameter): torch.zeros_like(parameter) for parameter in receivers}
-        with differentiating(graph, losses):
-            for loss, cotangent, head in zip(losses, cotangents, heads, strict=True):
-                _add_gradients(loss, cotangent, head, gradients)
+        request = Request(graph, [*shared, *own], shared_params is None or tasks_params is None)
+        with differentiating(request):
+            for root, cotangent, head in zip(graph.structure.roots, cotangents, heads, strict=True):
+                _add_gradients(request, (root, cotangent), head, gradients)
         if losses:
             objectives = (
                 Objectives(losses) if grad_tensors is None else _one_row_each(losses, cotangents)
             )
-            jacobians = dense_jacobians(graph, objectives, shared, method, parallel_chunk_size)
+            jacobians = dense_jacobians(
+                request._replace(inputs=shared), objectives, method, parallel_chunk_size
+            )
         else:
             jacobians = [parameter.new_zeros(0, *parameter.shape) for parameter in shared]
         if rows == "sharded":
@@ -110,14 +116,14 @@ def mtl_backward(
 
 
 def _add_gradients(
-    loss: Tensor, cotangent: Tensor, head: list[Tensor], totals: dict[int, Tensor]
+    request: Request, seed: tuple[Edge, Tensor], head: list[Tensor], totals: dict[int, Tensor]
 ) -> None:
-    if not head:
-        return
-    found = torch.autograd.grad(loss, head, cotangent, retain_graph=True, allow_unused=True)
-    for parameter, gradient in zip(head, found, strict=True):
-        if gradient is not None:
-            totals[id(parameter)] += gradient
+    used = {id(p): edge for p in head if (edge := request.graph.edge_of(p)) is not None}
+    if used:
+        found = Passes(request, list(used.values())).run([seed])
+        for key, gradient in zip(used, found, strict=True):
+            if gradient is not None:
+                totals[key] += gradient
 
 
 def _share_overflow(gradients: list[Tensor], jacobians: list[Tensor]) -> None:
@@ -125,9 +131,7 @@ def _share_overflow(gradients: list[Tensor], jacobians: list[Tensor]) -> None:
 
     Otherwise this rank's GradScaler alone would skip the step.
     """
-    if not all(g.isfinite().all() for g in gradients) and all(
-        j.isfinite().all() for j in jacobians
-    ):
+    if not all_finite(gradients) and all_finite(jacobians):
         for jacobian in jacobians:
             jacobian.fill_(torch.nan)
 
@@ -161,24 +165,23 @@ def _parameters(
 ) -> tuple[list[Tensor], list[list[Tensor]]]:
     """Return the trunk's parameters and each head's."""
     boundary = arguments.checked_outputs(features, "features", real=False)
-    edges = [edge_of(feature) for feature in boundary]
-    trunk = graph if all(node in graph.names for node, _ in edges) else Graph(boundary)
-    searching = shared_params is None or tasks_params is None
-    sources = [edge for outer in edges if searching and (edge := _behind_ddp(trunk, outer))]
+    roots, edges = graph.structure.roots, list(filter(None, map(graph.edge_of, boundary)))
     if shared_params is None:
-        shared = trunk.leaves(sources)
+        trunk = graph if len(edges) == len(boundary) else Graph(boundary)
+        shared = trunk.leaves(_behind_ddp(trunk, filter(None, map(trunk.edge_of, boundary))))
     else:
         shared = arguments.trainable(shared_params, "shared_params")
-    if graph.roots and not any(node in graph.names for node, _ in edges):
+    if roots and not edges:
         raise ValueError("`tensors` must be computed from `features`, but depend on none of them.")
 
     if tasks_params is None:
-        heads = [graph.leaves([root], stop=edges + sources) for root in graph.roots]
+        stop = {*edges, *_behind_ddp(graph, edges)}
+        heads = [graph.leaves([root], stop) for root in roots]
     else:
         heads = [arguments.trainable(h, f"tasks_params[{at}]") for at, h in enumerate(tasks_params)]
-    if len(heads) != len(graph.roots):
+    if len(heads) != len(roots):
         raise ValueError(
-            f"`tasks_params` must have one entry for each of the {len(graph.roots)} `tensors`, but "
+            f"`tasks_params` must have one entry for each of the {len(roots)} `tensors`, but "
             f"has {len(heads)}."
         )
     in_trunk = set(map(id, shared))
@@ -194,14 +197,17 @@ def _parameters(
     return shared, heads
 
 
-def _behind_ddp(graph: Graph, edge: Edge) -> Edge | None:
+def _behind_ddp(graph: Graph, edges: Iterable[Edge]) -> list[Edge]:
     """Return what the model computed, if DDP has passed all of its outputs through one node."""
-    node, number = edge
-    if graph.names[node] != private.DDP_SINK:
-        return edge
-    if len(graph.inputs[node]) != len(graph.outputs(node)):
-        raise ValueError(
-            "DDP hides where `features` come from, since the model also returns values that are "
-            "not tensors. Return tensors only, or pass `shared_params` and `tasks_params`."
-        )
-    return graph.inputs[node][number]
+    structure, sources = graph.structure, list[Edge | None]()
+    for node, output in edges:
+        if structure.names[node] != private.DDP_SINK:
+            sources.append((node, output))
+        elif len(structure.inputs[node]) == structure.output_count(node):
+            sources.append(structure.inputs[node][output])
+        else:
+            raise ValueError(
+                "DDP hides where `features` come from, since the model also returns values that "
+                "are not tensors. Return tensors only, or pass `shared_params` and `tasks_params`."
+            )
+    return list(filter(None, sources))

@@ -1,165 +1,107 @@
 """The Jacobian behind every public function: read at the sites where that is exact, else dense."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from .. import _torch_private as private
-from .._graph.graph import Edge, Graph, Slot, edge_of
+from .._graph.graph import Graph
+from .._graph.hooks import Seeds
 from .._graph.objectives import FEW, Objectives
-from .._graph.retained import retained_grads_untouched
+from .._graph.passes import Passes, Request
+from .._graph.structure import Edge
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
-from .._linalg.products import exact_arithmetic
-from .._linalg.rows import DenseRows, Rows
-from .._ownership.cuts import Candidates
-from .._ownership.survey import Survey, survey
+from .._linalg.products import all_finite
+from .._linalg.rows import DenseRows
+from .causes import Cause, cause_of
 from .dense import Chunk, batch_size, row_chunks, stack_chunks
-from .stretch import SiteReader
+from .fast import DENSE_REMEDY, FastPart, fast_part
+from .notices import SlowJacobianWarning, warn_once
 
 Method = Literal["auto", "loop"]
-Path = Literal["factors", "rows", "pushed", "dense", "unused"]
 
-_DENSE_REMEDY = (
-    "`gradwright.jacobian.explain` says why these inputs need dense rows. Leave them out of "
-    "`inputs`, or use fewer objectives."
-)
+# The shares of the parameters from which dense rows, and then one cause of them, are worth a word.
+_LARGE_SHARE, _NOTABLE_SHARE = 0.2, 0.02
 
 
-class Outcome(NamedTuple):
-    path: Path
-    reason: str
-
-
-@contextlib.contextmanager
-def differentiating(graph: Graph, tensors: Sequence[Tensor]) -> Iterator[None]:
-    """The context for all passes over `graph` and all arithmetic on their results."""
-    with (
-        retained_grads_untouched(graph.names) as retaining,
-        private.ddp_kept_quiet(graph.names),
-        private.compiled_passes_on_copies(graph.names),
-        exact_arithmetic(tensors),
-    ):
-        graph.can_batch &= not retaining  # a batched gradient would escape from vmap into `.grad`
-        try:
-            yield
-        except RuntimeError as error:
-            if "donated buffer" not in str(error):
-                raise
-            raise RuntimeError(
-                "This compiled model reuses its saved tensors' memory during backward, so it "
-                "cannot be differentiated once for each objective. Set "
-                "`torch._functorch.config.donated_buffer = False` before its first call."
-            ) from error
-
-
-class Differentiation:
-    """One Jacobian in the making. Create and use it inside `differentiating`.
-
-    Creating it does the fast part. `finish` adds the dense rows of the remaining inputs.
+class Differentiation(NamedTuple):
+    """A Jacobian whose fast part is done. Use it inside `differentiating`.
 
     Attributes:
-        rows: The rows found so far, by the input's position. An input that has an outcome but no
-            rows has zeros.
-        outcomes: How each input that is done was served.
+        fast: None if no fast path was tried.
+        remaining: The edge of each input that needs dense rows, by position. An input that is in
+            neither is unused.
     """
 
-    def __init__(
-        self,
-        graph: Graph,
-        objectives: Objectives,
-        inputs: Sequence[Tensor],
-        method: Method = "auto",
-        chunk_size: int | None = None,
-    ) -> None:
-        self.graph, self.objectives, self.inputs = graph, objectives, inputs
-        self.m = objectives.count
-        self.rows: dict[int, Rows] = {}
-        self.outcomes: dict[int, Outcome] = {}
-        self._chunk_size = 1 if method == "loop" else chunk_size
-        self._obstacles: dict[int, str] = {}
-        self._candidates: Candidates | None = None
-        self._survey = Survey()
+    request: Request
+    objectives: Objectives
+    method: Method
+    chunk_size: int | None
+    fast: FastPart | None
+    remaining: dict[int, Edge]
 
-        for at, tensor in enumerate(inputs):
-            edge = edge_of(tensor)
-            if graph.hides_uses_of(edge):
-                raise RuntimeError(
-                    f"Input {at} and the objectives come out of one compiled region, and autograd "
-                    "cannot see what depends on what inside it. Compile the parts before and "
-                    "after that tensor separately."
-                )
-            if edge[0] not in graph.names or not self.m:
-                self.outcomes[at] = Outcome("unused", "the outputs do not depend on it")
-        self._loop_reason = 'method="loop" was asked for'
-        if method == "auto" and _is_few_scalars(graph, objectives):
-            self._loop_reason = "for a few scalar objectives, a pass for each costs least"
-        elif method == "auto":
-            self._candidates = Candidates(graph, inputs)
-            self._survey = survey(objectives, self._candidates)
-            self._read_sites(self._candidates)
-
-    def _read_sites(self, candidates: Candidates) -> None:
-        reader = SiteReader(candidates, self._survey, self.m)
-        rearranged = reader.find_rearrangements(self.inputs)
-        # Inputs behind the same sites, such as both halves of a weight norm, share one push.
-        batches: dict[frozenset[Slot] | int, list[int]] = {}
-        for at, cut in self._survey.cuts.items():
-            batches.setdefault(at if at in rearranged else frozenset(cut.slots), []).append(at)
-
-        reader.read_ahead()
-        for positions in batches.values():
-            cut = self._survey.cuts[positions[0]]
-            sites = ", ".join(dict.fromkeys(self.graph.names[node] for node, _ in cut.slots))
-            reason = f"at {sites}; ownership {self._survey.evidence}"
-            if obstacle := reader.obstacle(cut):
-                self._obstacles.update(dict.fromkeys(positions, obstacle))
-            elif positions[0] in rearranged:
-                if (rows := reader.rearranged(cut)) is not None:
-                    self.rows[positions[0]] = rows
-                path: Path = "rows" if isinstance(rows, DenseRows) else "factors"
-                self.outcomes[positions[0]] = Outcome(path, reason)
-            else:
-                inputs = [self.inputs[at] for at in positions]
-                require_room(self.m, inputs, "The Jacobian behind a computed weight", _DENSE_REMEDY)
-                pushed = reader.pushed(cut.slots, inputs, self._chunk_size)
-                self.rows.update(zip(positions, map(DenseRows, pushed), strict=True))
-                self.outcomes.update(dict.fromkeys(positions, Outcome("pushed", reason)))
-
-    @property
-    def remaining(self) -> list[int]:
-        return [at for at in range(len(self.inputs)) if at not in self.outcomes]
-
-    def why_dense(self, position: int) -> str:
-        if self._candidates is None:
-            return self._loop_reason
-        return self._obstacles.get(position) or self._candidates.obstacle(
-            position, self._survey.owners
-        )
-
-    def fast_part(self) -> Jacobian:
+    def so_far(self) -> Jacobian:
         """Return the Jacobian with zeros for the remaining inputs."""
-        return Jacobian(self.m, self.inputs, self.rows)
+        rows = self.fast.rows if self.fast else {}
+        return Jacobian(self.objectives.count, self.request.inputs, rows)
+
+    def finish(self) -> Jacobian:
+        """Run the passes for the remaining inputs, and return the whole Jacobian."""
+        m, inputs = self.objectives.count, [self.request.inputs[at] for at in self.remaining]
+        require_room(m, inputs, "The part of the Jacobian that has no factors", DENSE_REMEDY)
+        stacked = map(DenseRows, stack_chunks(self.dense_chunks(), m, inputs))
+        dense = dict(zip(self.remaining, stacked, strict=True))
+        return Jacobian(m, self.request.inputs, {**(self.fast.rows if self.fast else {}), **dense})
 
     def dense_chunks(self) -> Iterator[Chunk]:
         """Yield the rows of the remaining inputs, a few at a time."""
-        inputs = [self.inputs[at] for at in self.remaining]
-        if not inputs:
+        if not self.remaining:
             return iter(())
+        structure, m = self.request.graph.structure, self.objectives.count
+        passes = Passes(self.request, list(self.remaining.values()))
         batch = 1
-        if self._chunk_size is not None or self.m > FEW:
-            above = self.graph.above(edge_of(tensor)[0] for tensor in inputs)
-            edges = [*self.graph.roots, *((node, 0) for node in above)]
-            batch = batch_size(self.graph, inputs, edges, self._chunk_size)
+        if self.method == "auto" and m > FEW:
+            self._warn()
+        if self.method == "auto" and (self.chunk_size is not None or m > FEW):
+            inputs = [self.request.inputs[at] for at in self.remaining]
+            nodes = passes.running.union(structure.root_nodes)
+            batch = batch_size(structure, inputs, nodes, self.chunk_size)
 
-        def seeds(start: int, stop: int) -> list[tuple[Edge, Tensor]]:
-            rows = self.objectives.row_seeds(start, stop)
-            return [(self.graph.roots[position], seed) for position, seed in rows]
+        def seeds(start: int, stop: int) -> Seeds:
+            return [(structure.roots[at], s) for at, s in self.objectives.row_seeds(start, stop)]
 
-        return row_chunks(seeds, self.m, inputs, batch, verify=True)
+        return row_chunks(passes, seeds, m, batch, verify=True)
+
+    def why_dense(self, position: int) -> Cause:
+        if self.method == "loop":
+            return Cause('method="loop" was asked for')
+        if self.fast is None:
+            return Cause("for a few scalar objectives, a backward pass for each costs least")
+        return self.fast.obstacles.get(position) or cause_of(
+            self.request.graph, self.fast.analysis, self.fast.ownership, position
+        )
+
+    def _warn(self) -> None:
+        inputs = self.request.inputs
+        sizes = {at: x.numel() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        total, slow = sum(sizes.values()), [at for at in self.remaining if at in sizes]
+        if sum(sizes[at] for at in slow) <= _LARGE_SHARE * total:
+            return
+        causes: dict[Cause, list[int]] = {}
+        for at in slow:
+            causes.setdefault(self.why_dense(at), []).append(at)
+        for cause, positions in causes.items():
+            if (share := sum(sizes[at] for at in positions) / total) >= _NOTABLE_SHARE:
+                message = (
+                    f"{share:.0%} of the parameters take {self.objectives.count} backward passes, "
+                    f"one for each objective, because {cause}. `gradwright.jacobian.explain` "
+                    "lists them."
+                )
+                warn_once(inputs[positions[0]], cause, message, SlowJacobianWarning)
 
     def overflows(self, *, scaled: bool) -> bool:
         """Tell, for the price of one pass, whether the dense rows would not all be finite.
@@ -168,33 +110,53 @@ class Differentiation:
         should not pay for m passes, nor fail for want of their memory. If the losses are `scaled`,
         an overflow of the rows' sum counts too, as it does for SGD.
         """
-        if self.m <= FEW or self._candidates is None or not self.remaining:
+        objectives, m = self.objectives, self.objectives.count
+        if m <= FEW or self.fast is None or not self.remaining:
             return False
-        weights = torch.full((self.m,), 1.0 if scaled else 0.5 ** (self.m - 1).bit_length())
-        starts = self.objectives.group_seeds(self.objectives.everything(), weights)
-        positions, seeds = zip(*starts, strict=True)
-        gradients = torch.autograd.grad(
-            [self.objectives.outputs[at] for at in positions],
-            [self.inputs[at] for at in self.remaining],
-            seeds,
-            retain_graph=True,
-            allow_unused=True,
-        )
-        return not all(g is None or g.to_dense().isfinite().all() for g in gradients)
-
-    def finish(self) -> Jacobian:
-        remaining = self.remaining
-        inputs = [self.inputs[at] for at in remaining]
-        require_room(self.m, inputs, "The part of the Jacobian that has no factors", _DENSE_REMEDY)
-        stacked = map(DenseRows, stack_chunks(self.dense_chunks(), self.m, inputs))
-        return Jacobian(self.m, self.inputs, self.rows | dict(zip(remaining, stacked, strict=True)))
+        reach = max((grouping.measurable for grouping in self.fast.analysis.groupings), default=0)
+        if not scaled and reach <= self.fast.ownership.size:  # No measurement has failed.
+            return False
+        weight = 1.0 if scaled else 0.5 ** math.ceil(math.log2(m))
+        weights = torch.full((m,), weight, dtype=torch.float64, device="cpu")
+        roots = self.request.graph.structure.roots
+        seeds = [
+            (roots[at], s) for at, s in objectives.group_seeds(objectives.everything(), weights)
+        ]
+        found = Passes(self.request, list(self.remaining.values())).run(seeds)
+        return not all_finite([gradient for gradient in found if gradient is not None])
 
 
-def _is_few_scalars(graph: Graph, objectives: Objectives) -> bool:
-    """Tell whether these look like task losses over a shared trunk, which own no samples."""
-    m = objectives.count
-    if m <= 1 or m > FEW:
-        return m <= 1
-    stacked = graph.names[graph.roots[0][0]] == "StackBackward0"
-    scalars = graph.inputs[graph.roots[0][0]] if stacked else objectives.outputs
-    return objectives.cotangents is not None or len(scalars) == m
+def differentiate(
+    request: Request, objectives: Objectives, method: Method = "auto", chunk_size: int | None = None
+) -> Differentiation:
+    """Run the passes of the fast part. Call it inside `differentiating`."""
+    graph, structure = request.graph, request.graph.structure
+    edges, leaves = {}, {}
+    for at, tensor in enumerate(request.inputs):
+        edge = graph.edge_of(tensor)
+        if edge is not None and edge in structure.used:
+            edges[at] = edge
+            if tensor.is_leaf:
+                leaves[at] = edge[0]
+        elif edge is not None and structure.names[edge[0]] == private.COMPILED:
+            raise RuntimeError(
+                f"Input {at} and the objectives come out of one compiled region, and autograd "
+                "cannot see what depends on what inside it. Compile the parts before and after "
+                "that tensor separately."
+            )
+        elif not tensor.is_leaf and objectives.count:
+            message = (
+                f"Input {at}, of shape {tuple(tensor.shape)}, is computed from other tensors, but "
+                "the objectives are not computed from it, so its rows are zero. If it is a slice, "
+                "a view or a cast that was taken afterwards, pass the tensor that it came from."
+            )
+            # A non-leaf is new at every step, so the leaf below it remembers the warning.
+            source = next(iter(Graph([tensor]).leaves()), tensor)
+            warn_once(source, ("unused", at), message)
+    if not objectives.count:
+        edges = {}
+    fast = None
+    if method == "auto" and objectives.count > 1 and edges:
+        fast = fast_part(request, objectives, leaves, chunk_size)
+    remaining = {at: edge for at, edge in edges.items() if not fast or at not in fast.paths}
+    return Differentiation(request, objectives, method, chunk_size, fast, remaining)

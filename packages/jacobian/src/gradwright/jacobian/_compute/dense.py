@@ -1,28 +1,33 @@
-"""The exact fallback: a backward pass for each row, in batches where the graph allows."""
+"""The exact fallback: a backward pass for each row, in batches where that is possible and pays."""
 
 import contextlib
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge
 
-from .. import _torch_private as private
-from .._graph.graph import Edge, Graph
+from .._graph.hooks import Seeds
+from .._graph.passes import Passes
+from .._graph.structure import Structure
 from .._linalg.memory import free_bytes
 
-RowSeeds = Callable[[int, int], list[tuple[Edge, Tensor]]]
+RowSeeds = Callable[[int, int], Seeds]
 """Given `start` and `stop`, returns where to begin, with `[stop - start, ...]` cotangents each."""
 
 Chunk = tuple[slice, Sequence[Tensor | None]]
 """Some consecutive rows for each input; None stands for zeros."""
 
+# On a CPU, batching pays while a node's call costs more than its arithmetic. Under vmap, a
+# convolution's backward takes a slower kernel, and the gain ends sooner.
+_SMALL_NODE, _SMALL_CONVOLUTION = 2**14, 2**10
+
 
 def row_chunks(
-    seeds: RowSeeds, m: int, inputs: Sequence[Tensor], batch: int, *, verify: bool = False
+    passes: Passes, seeds: RowSeeds, m: int, batch: int, *, verify: bool = False
 ) -> Iterator[Chunk]:
-    """Yield all `m` rows, at most `batch` at a time. The graph is kept.
+    """Yield all `m` rows, at most `batch` at a time.
 
     With `verify`, one batched row is compared with an ordinary pass, since vmap can be wrong.
     """
@@ -31,12 +36,15 @@ def row_chunks(
         # The first row goes alone, so that an error of the user's is never taken for one of vmap's.
         stop = min(m, start + (batch if start else 1))
         starts = seeds(start, stop)
-        edges, cotangents = [GradientEdge(*edge) for edge, _ in starts], [c for _, c in starts]
         if stop - start == 1:
-            row = _pull(edges, inputs, [cotangent[0] for cotangent in cotangents])
+            row = one_row(passes, [(edge, rows[0]) for edge, rows in starts])
             yield slice(start, stop), [None if part is None else part[None] for part in row]
-        elif (rows := _pull_batch(edges, inputs, cotangents)) is not None and (
-            not verify or _ends_with(rows, _pull(edges, inputs, [c[-1] for c in cotangents]))
+        elif (rows := _batch_of_rows(passes, starts)) is not None and (
+            not verify
+            or agree(
+                [None if part is None else part[-1] for part in rows],
+                one_row(passes, [(edge, rows[-1]) for edge, rows in starts]),
+            )
         ):
             verify = False
             yield slice(start, stop), rows
@@ -48,7 +56,7 @@ def row_chunks(
 
 def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return `[m, *input.shape]` for each input, in memory of its own."""
-    stacked = [tensor.new_empty(m, *tensor.shape) for tensor in inputs]
+    stacked = [torch.empty(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
     for rows, parts in chunks:
         for target, part in zip(stacked, parts, strict=True):
             target[rows] = 0 if part is None else part
@@ -56,55 +64,58 @@ def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> l
 
 
 def batch_size(
-    graph: Graph, inputs: Sequence[Tensor], edges: Iterable[Edge], asked: int | None
+    structure: Structure, inputs: Sequence[Tensor], nodes: Collection[int], asked: int | None
 ) -> int:
-    """Return how many rows to differentiate at once, if their cotangents pass through `edges`."""
-    if not graph.can_batch:
-        return 1
+    """Return how many rows to differentiate at once, if their cotangents pass through `nodes`."""
     if asked is not None:
         return asked
-    try:
-        largest = max(torch.Size(graph.shape(edge)).numel() for edge in edges)
-    except private.UnreadableNodeError:
+    shapes = [structure.outputs(node)[0][0] for node in nodes]
+    if None in shapes or not shapes:
         return 1
-    row = inputs[0].element_size() * (3 * largest + sum(tensor.numel() for tensor in inputs))
-    # Batching saves launch overhead. On a CPU that gain ends where the tensors leave the cache.
-    device = inputs[0].device
+    sizes = [math.prod(shape or ()) for shape in shapes]
+    row = inputs[0].element_size() * (3 * max(sizes) + sum(tensor.numel() for tensor in inputs))
+    if (device := inputs[0].device).type == "cpu":
+        is_convolutional = any(structure.names[node].startswith("Convolution") for node in nodes)
+        if sum(sizes) > len(sizes) * (_SMALL_CONVOLUTION if is_convolutional else _SMALL_NODE):
+            return 1
+    # On a CPU the gain also ends where the tensors leave the cache.
     budget = 2**25 if device.type == "cpu" else (free_bytes(device) or 2**30) // 8
     size = min(1024, budget // max(1, row))
     return size if size >= 4 else 1
 
 
-def _pull(
-    edges: list[GradientEdge], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
-) -> list[Tensor | None]:
-    row = torch.autograd.grad(edges, inputs, cotangents, retain_graph=True, allow_unused=True)
-    return [None if part is None else part.to_dense() for part in row]
+def one_row(passes: Passes, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
+    return [None if part is None else part.to_dense() for part in passes.run(seeds, watch=watch)]
 
 
-def _ends_with(rows: Sequence[Tensor | None], last: Sequence[Tensor | None]) -> bool:
-    errors, sizes = [torch.zeros(())], [torch.zeros(())]
-    for batched, single in zip(rows, last, strict=True):
-        if batched is None or single is None:
-            if batched is not single:
-                return False
-        elif single.numel():
-            rounding = torch.finfo(single.dtype).eps ** 0.5
-            errors.append((batched[-1] - single).abs().max().double().cpu() / rounding)
-            sizes.append(single.abs().max().double().cpu())
-    return bool(max(errors) <= max(sizes))
+def agree(ours: Sequence[Tensor | None], true: Sequence[Tensor | None]) -> bool:
+    """Tell whether two rows are equal up to rounding, with one wait for the device."""
+    measures = []
+    for a, b in zip(ours, true, strict=True):
+        if (like := b if a is None else a) is not None and like.numel():
+            a, b = (torch.zeros_like(like) if part is None else part for part in (a, b))
+            rounding = torch.finfo(b.dtype).eps ** 0.5
+            error, size = (a - b).abs().max().double(), b.abs().max().double()
+            measures.append(torch.stack([error / rounding, size]))
+    if not measures:
+        return True
+    errors, sizes = torch.stack([pair.to(measures[0].device) for pair in measures]).cpu().T
+    return bool(errors.max() <= sizes.max())
 
 
-def _pull_batch(
-    edges: list[GradientEdge], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
-) -> list[Tensor | None] | None:
+def _batch_of_rows(passes: Passes, seeds: Seeds) -> list[Tensor | None] | None:
     """Return the rows, or None if the graph cannot be batched. The loop then tells the truth."""
+    edges, count = [edge for edge, _ in seeds], 0
 
-    def defined_parts(*seeds: Tensor) -> dict[int, Tensor]:
-        return {at: part for at, part in enumerate(_pull(edges, inputs, seeds)) if part is not None}
+    def defined_parts(*cotangents: Tensor) -> dict[int, Tensor]:
+        nonlocal count
+        count = len(row := one_row(passes, list(zip(edges, cotangents, strict=True)), watch=False))
+        return {at: part for at, part in enumerate(row) if part is not None}
 
+    if not passes.can_batch(edges):
+        return None
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="There is a performance drop")
-        parts = torch.vmap(defined_parts)(*cotangents)
-        return [parts.get(at) for at in range(len(inputs))]
+        parts = torch.vmap(defined_parts)(*(rows for _, rows in seeds))
+        return [parts.get(at) for at in range(count)]
     return None

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
-from .._linalg.products import at_least_float32
+from .._linalg.precision import at_least_float32
 from ..aggregation import ColumnAggregator
 from ..aggregation._apply import (
     AnyAggregator,

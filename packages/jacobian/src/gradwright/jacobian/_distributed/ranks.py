@@ -45,9 +45,7 @@ class Declaration:
         """For tensors found in the graph, which may come in another order on another rank."""
         values: list[object] = [checksum(tensor) for tensor in tensors]
         if len(set(values)) < len(values):  # only their places in the graph tell equal ones apart
-            index = {node: at for at, node in enumerate(graph.names)}
-            wiring = [[edge and index[edge[0]] for edge in graph.inputs[node]] for node in index]
-            values += [list(graph.names.values()), wiring]
+            values += [graph.structure.names, graph.structure.inputs]
         setting = f"the default `{name}`"
         self.settings[setting] = f"{len(tensors)} tensors ({_digest(values)})"
         self.remedies[setting] = (
@@ -192,8 +190,9 @@ def together(ranks: Ranks | None) -> contextlib.AbstractContextManager[None]:
 
 def refuse_collective_backward(graph: Graph) -> None:
     """Ranks make different backward passes, so a collective inside one would not be matched."""
-    for node, name in graph.names.items():
-        if private.communicates(node, name):
+    for node, name in enumerate(graph.structure.names):
+        is_foreign = node in graph.structure.foreign
+        if private.communicates(graph.node(node) if is_foreign else None, name):
             raise RuntimeError(
                 f"The graph holds {name}, which is not supported with a `group`: its backward "
                 "mixes the ranks' rows. Replace SyncBatchNorm by another normalisation, and detach "

@@ -1,146 +1,175 @@
-"""Finding out whether user hooks are at work, since torch cannot list those on tensors."""
+"""Seeing hooks from Python, for a graph that the engine has not read.
+
+A node does not list the hooks on its tensors, nor say that one of them retains its `.grad`. So for
+one pass each gradient travels *sealed*, as a tensor subclass that notices any use, and the node at
+the other end checks that it has received that very object.
+"""
 
 import functools
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
-from torch.utils.hooks import RemovableHandle
 
 from .. import _torch_private as private
-from .graph import Edge, Graph, is_plain
+from .graph import Graph
+from .structure import Edge
 
 Gradients = tuple[Tensor | None, ...]
-
-
-def has_node_hooks(node: Node) -> bool:
-    with node.register_hook(_ignore) as after, node.register_prehook(_ignore) as before:
-        return private.has_company(after) or private.has_company(before)
-
-
-def _ignore(*gradients: Gradients) -> None:
-    return None
-
-
-def with_tensor_hooks(graph: Graph, nodes: dict[Node, torch.device]) -> set[Node]:
-    """Return those of `nodes` whose output has a hook that changes its gradient.
-
-    No node may be below another. Asking autograd for an edge's gradient at that same edge then runs
-    the hooks there and nothing else.
-    """
-    edges = [GradientEdge(node, 0) for node in nodes]
-    marker = functools.cache(
-        lambda dtype, device: torch.full((), 2.0**14, dtype=dtype, device=device)
-    )
-    outputs = (graph.outputs(node)[0] for node in nodes)
-    sent = [
-        marker(out.dtype, at).expand(out.shape)
-        for out, at in zip(outputs, nodes.values(), strict=True)
-    ]
-    versions = [private.version_of(tensor) for tensor in sent]
-    try:
-        received = torch.autograd.grad(edges, edges, sent, retain_graph=True)
-    except Exception:  # a hook refused the marker; the real gradient will go through it
-        return set(nodes)
-    return {
-        node
-        for node, before, after, version in zip(nodes, sent, received, versions, strict=True)
-        if after is not before or private.version_of(before) != version
-    }
+Seeds = Sequence[tuple[Edge, Tensor]]
 
 
 class _Sealed(Tensor):
-    """A gradient in transit. torch's own nodes ignore the class; any use from Python is counted."""
+    """A gradient in transit. Hooks reach it from Python, and `retain_grad` from C++."""
 
-    uses: ClassVar[int] = 0
+    on_use: Callable[[bool], object] | None = None
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        _Sealed.uses += 1
-        with private.plain_tensor_calls():
-            return func(*args, **(kwargs or {}))
+        return _use(func, args, kwargs or {}, from_python=True)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _use(func, args, kwargs or {}, from_python=False)
 
 
-def unsealed(tensor: Tensor) -> Tensor:
-    return tensor.as_subclass(Tensor) if type(tensor) is _Sealed else tensor
+def _use(func: Callable[..., Any], args: Any, kwargs: Any, *, from_python: bool) -> Any:
+    def opened(sealed: _Sealed) -> Tensor:
+        if sealed.on_use is not None:
+            sealed.on_use(from_python)
+        return private.unwrapped(sealed)
+
+    args, kwargs = private.map_instances(_Sealed, opened, (args, kwargs))
+    return func(*args, **kwargs)
 
 
 class Watch:
-    """Checks, during one backward pass, that each node receives the very tensor that was sent.
+    """Adds to `graph.hooked` the nodes at which hooks act during one pass.
 
     The engine would add the gradients of a tensor that has several uses into a new one. So the
     watch holds them back, and sends their sum with the last.
     """
 
-    def __init__(
-        self, graph: Graph, seeds: Sequence[tuple[Edge, Tensor]], receivers: Container[Node]
-    ) -> None:
+    def __init__(self, graph: Graph, edges: Iterable[Edge]) -> None:
+        """`edges` lists each edge to watch once for every gradient that will be sent to it."""
+        self._delivered: dict[Edge, weakref.ref[_Sealed]] = {}
         self._graph = graph
         self._thread = threading.get_ident()
-        self._seeds = [(seed, seed.clone(), private.version_of(seed)) for _, seed in seeds]
-        self._sent = dict(seeds)
+        self._awaited = Counter(edges)
+        self._sent: dict[Edge, tuple[_Sealed, Tensor]] = {}
         self._held: dict[Edge, Tensor] = {}
         self._summed: set[Edge] = set()  # where what is held is ours to write to
-        self._awaited = Counter(
-            edge
-            for node in graph.below(self._sent)
-            for edge in graph.inputs[node]
-            if edge is not None and edge[0] in receivers
-        )
         self._streams: set[torch.Stream] = set()
-        self._uses = _Sealed.uses
-        self._tampered = len(self._sent) < len(seeds) or any(map(self._awaited.get, self._sent))
 
-    def attach(self, node: Node) -> RemovableHandle:
-        handle = node.register_hook(functools.partial(self._after, node))
-        self._tampered |= private.has_company(handle)
-        return handle
+    def attach(self, nodes: Iterable[int], cleanup: ExitStack) -> None:
+        """Hook into the nodes that will run."""
+        handles: list[Any] = []
+        cleanup.callback(self._detach, handles)
+        for number in nodes:
+            node = self._graph.node(number)
+            handles.append(node.register_prehook(functools.partial(self._before, number)))
+            handles.append(node.register_hook(functools.partial(self._after, number)))
+            if private.shares_its_place(handles[-1]) or private.shares_its_place(handles[-2]):
+                self._found_hook(number, True)
 
-    def _after(self, node: Node, produced: Gradients, received: Gradients) -> Gradients:
+    def _detach(self, handles: list[Any]) -> None:
+        for handle in handles:
+            handle.remove()
+        for sealed, _ in self._sent.values():
+            sealed.on_use = None
+
+    def _before(self, node: int, gradients: Gradients) -> Gradients | None:
         if threading.get_ident() != self._thread:
-            return produced
-        for number, gradient in enumerate(received):
-            self.check((node, number), gradient)
+            return None
+        return tuple([self.receive((node, at), gradient) for at, gradient in enumerate(gradients)])
+
+    def _after(self, node: int, produced: Gradients, received: Gradients) -> Gradients | None:
+        if threading.get_ident() != self._thread:
+            return None
+        pairs = zip(self._graph.structure.inputs[node], produced, strict=True)
         return tuple(
-            self._forward(edge, gradient)
-            if edge is not None and edge in self._awaited
-            else gradient
-            for edge, gradient in zip(self._graph.inputs[node], produced, strict=True)
+            [gradient if edge is None else self.send(edge, gradient) for edge, gradient in pairs]
         )
 
-    def _forward(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
-        self._awaited[edge] -= 1
-        if gradient is None or not is_plain(gradient := unsealed(gradient)):
-            self._tampered |= gradient is not None
+    def send(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
+        """Return what to hand to the engine in place of `gradient`."""
+        if not (awaited := self._awaited.get(edge)):
             return gradient
-        if not gradient.is_cpu and (self._awaited[edge] or edge in self._held):
+        self._awaited[edge] = awaited - 1
+        if gradient is None:
+            return None
+        if type(gradient) is not Tensor or gradient.layout != torch.strided or gradient.is_nested:
+            self._found_hook(edge[0], True)  # It cannot be sealed, so assume one.
+            return gradient
+        if private.is_zero_tensor(gradient):
+            gradient = torch.zeros_like(gradient)
+        if not gradient.is_cpu and (awaited > 1 or edge in self._held):
             self._streams.add(torch.accelerator.current_stream(gradient.device))
-        if edge in self._held:
-            held = self._held.pop(edge)
+        if (held := self._held.pop(edge, None)) is not None:
             gradient = held.add_(gradient) if edge in self._summed else held + gradient
             self._summed.add(edge)
-        if self._awaited[edge]:
+        if awaited > 1:
             self._held[edge] = gradient
             return None
-        self._sent[edge] = gradient.as_subclass(_Sealed)
-        return self._sent[edge]
+        sealed = gradient.as_subclass(_Sealed)
+        sealed.on_use = functools.partial(self._found_hook, edge[0])
+        self._sent[edge] = sealed, gradient
+        return sealed
 
-    def check(self, edge: Edge, received: Tensor | None) -> None:
-        self._tampered |= received is not self._sent.pop(edge, None)
+    def receive(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
+        """Return the plain gradient for what has arrived."""
+        if (sent := self._sent.pop(edge, None)) is not None:
+            self._delivered[edge] = weakref.ref(sent[0])
+            sent[0].on_use = None
+            if gradient is sent[0]:
+                return sent[1]
+            self._found_hook(edge[0], True)
+        return private.unwrapped(gradient) if type(gradient) is _Sealed else gradient
 
-    def saw_hooks(self) -> bool:
-        """Tell whether the pass is void, for hooks or for a sum that only the engine can make."""
-        return (
-            self._tampered
-            or _Sealed.uses != self._uses
-            or bool(self._held)
-            or len(self._streams) > 1
-            or any(private.version_of(seed) != was for seed, _, was in self._seeds)
-            or not all(torch.equal(seed, copy) for seed, copy, _ in self._seeds)
+    def _found_hook(self, node: int, from_python: bool) -> None:
+        # This comes before the use, and so before anything is added to a retained `.grad`.
+        if not self._graph.retained.protect() or from_python:
+            self._graph.hooked.add(node)
+
+    def finish(self) -> set[Edge]:
+        """Return the edges that were watched. A gradient that is still alive was kept by a hook."""
+        self._graph.hooked.update(
+            edge[0] for edge, alive in self._delivered.items() if alive() is not None
         )
+        return set(self._delivered)
+
+    def spoiled_the_pass(self) -> bool:
+        """Tell whether there was a sum that only the engine could have made."""
+        return bool(self._held) or len(self._streams) > 1
+
+
+def look_for_hooks(graph: Graph, edges: Collection[tuple[Edge, torch.device]]) -> None:
+    """Add to `graph.hooked` the nodes of those `edges` that have hooks, without running any node.
+
+    No edge may be below another. Asking autograd for an edge's gradient at that same edge then runs
+    the tensor's hooks and nothing else.
+    """
+    structure = graph.structure
+    graph.hooked |= graph.with_node_hooks({edge[0] for edge, _ in edges})
+    markers = functools.cache(
+        lambda shape, dtype, device: torch.ones((), dtype=dtype, device=device).expand(shape)
+    )
+    watch = Watch(graph, asked := [edge for edge, _ in edges])
+    sent = [watch.send(e, markers(structure.shape(e), structure.dtype(e), at)) for e, at in edges]
+    try:
+        received = private.run_backward(ends := graph.gradient_edges(asked), sent, ends)
+    except Exception:  # A hook refused the marker; the real gradient will go through it.
+        graph.hooked.update(node for node, _ in asked)
+        return
+    received = tuple(map(watch.receive, asked, received))
+    del sent
+    watch.finish()

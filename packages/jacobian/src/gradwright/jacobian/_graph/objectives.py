@@ -1,31 +1,32 @@
 """The rows of the Jacobian: what is differentiated, and how to seed a backward pass for it."""
 
+import bisect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-Seeds = list[tuple[int, Tensor]]
-"""Cotangents with which to start a pass, each with the position of its output."""
+from .labels import Labels
+from .structure import Shape
 
 FEW = 8
-"""Up to this many objectives, looping costs less than searching for structure or batching."""
+"""Up to this many objectives, looping costs less than measuring ownership or batching."""
 
 
 class Group(NamedTuple):
-    """Objectives that are differentiated in one pass, in the hope that they share no sample.
+    """Objectives that are differentiated in one pass, which works if they share no sample.
 
     Attributes:
         members: Their row numbers, in rising order.
-        strides: For each output involved, `stride` such that its flat element `e` belongs to
-            member `e // stride % len(members)`, or None if there is no such pattern.
+        labels: For each output involved, which member each element would be; None if the seeds
+            are the caller's own.
     """
 
-    members: range
-    strides: dict[int, int | None]
+    members: Sequence[int]
+    labels: dict[int, Labels | None]
 
 
 class Objectives:
@@ -34,64 +35,87 @@ class Objectives:
     def __init__(self, outputs: Sequence[Tensor], cotangents: Sequence[Tensor] | None = None):
         self.outputs = outputs
         self.cotangents = cotangents
-        ends = list(accumulate(output.numel() for output in outputs))
-        self.spans = [range(end - out.numel(), end) for end, out in zip(ends, outputs, strict=True)]
-        self.count = ends[-1] if cotangents is None else len(cotangents[0])
-        self.device = outputs[0].device
+        self._starts = [0, *accumulate(output.numel() for output in outputs)]
+        self.count = self._starts[-1] if cotangents is None else len(cotangents[0])
 
-    def row_seeds(self, start: int, stop: int) -> Seeds:
-        """Return seeds `[stop - start, *output.shape]`, one for each of those objectives."""
+    def row_seeds(self, start: int, stop: int) -> list[tuple[int, Tensor]]:
+        """Return seeds `[stop - start, *output.shape]`, each with the position of its output."""
         if self.cotangents is not None:
             return [(position, rows[start:stop]) for position, rows in enumerate(self.cotangents)]
         seeds = []
-        for position, (output, span) in enumerate(zip(self.outputs, self.spans, strict=True)):
-            if max(start, span.start) < min(stop, span.stop):
-                rows = output.new_zeros(stop - start, len(span))
-                rows.diagonal(start - span.start).fill_(1)
+        first = bisect.bisect_right(self._starts, start) - 1
+        for position in range(first, bisect.bisect_left(self._starts, stop)):
+            if size := (output := self.outputs[position]).numel():
+                rows = output.new_zeros(stop - start, size)
+                rows.diagonal(start - self._starts[position]).fill_(1)
                 seeds.append((position, rows.view(stop - start, *output.shape)))
         return seeds
 
-    def group_seeds(self, group: Group, weights: Tensor | None = None) -> Seeds:
+    def group_seeds(self, group: Group, weights: Tensor | None = None) -> list[tuple[int, Tensor]]:
         """Return the seeds of the sum of the group's objectives, weighted if `weights` is given."""
-        members = group.members
-        every = torch.zeros(self.count, dtype=torch.float64)
-        every[members.start : members.stop : members.step] = 1 if weights is None else weights
+        outputs = self.outputs
+        if self.cotangents is None and weights is None and len(group.members) == self.count:
+            return [(position, torch.ones_like(outputs[position])) for position in group.labels]
+        every = torch.zeros(self.count, dtype=torch.float64, device="cpu")
+        every[torch.as_tensor(group.members, device="cpu")] = 1 if weights is None else weights
+        every = every.to(outputs[0].device, non_blocking=True)
         if self.cotangents is not None:
             return [
                 (position, torch.tensordot(every.to(rows), rows, dims=1))
                 for position, rows in enumerate(self.cotangents)
             ]
-        return [
-            (position, every[span.start : span.stop].to(output, copy=True).view(output.shape))
-            for position, (output, span) in enumerate(zip(self.outputs, self.spans, strict=True))
-            if position in group.strides
-        ]
+        parts = ((at, every[self._starts[at] : self._starts[at + 1]]) for at in group.labels)
+        return [(at, part.to(outputs[at], copy=True).view(outputs[at].shape)) for at, part in parts]
 
     def everything(self) -> Group:
-        plain = len(self.outputs) == 1 and self.cotangents is None
-        return Group(
-            range(self.count), {0: 1} if plain else dict.fromkeys(range(len(self.outputs)))
-        )
+        if self.cotangents is not None:
+            return Group(range(self.count), dict.fromkeys(range(len(self.outputs))))
+        spans = enumerate(map(range, self._starts, self._starts[1:]))
+        return Group(range(self.count), {at: Labels(1, span) for at, span in spans if span})
 
-    def partitions(self, shape: tuple[int, ...]) -> list[list[Group]]:
-        """Return the ways of grouping the objectives that are worth trying, fewest groups first.
+    def partitions(self, shapes: Sequence[Shape]) -> Iterator[list[Group]]:
+        """Yield the ways of grouping the objectives that are worth trying, fewest groups first.
 
-        `shape` is the one to give a lone output.
+        Each takes one dimension of every output, seen in `shapes`, to be the batch. A group has
+        one objective for each sample: of all outputs together, or of one alone.
         """
-        partitions = [[self.everything()]]
-        if self.cotangents is None and len(self.outputs) > 1:
-            partitions.append([Group(span, {at: 1}) for at, span in enumerate(self.spans) if span])
-        elif self.cotangents is None:
-            partitions += [self._along(shape, dim) for dim in range(len(shape))]
-        useful = [groups for groups in partitions[1:] if 1 < len(groups) <= self.count // 2]
-        return partitions[:1] + sorted(useful, key=len)
-
-    def _along(self, shape: tuple[int, ...], dim: int) -> list[Group]:
-        """Group the objectives as if `dim` of the one output were the batch."""
-        stride = math.prod(shape[dim + 1 :])
-        period = stride * shape[dim]
-        return [
-            Group(range(start + offset, start + period, stride), {0: stride})
-            for start in range(0, self.count, period)
-            for offset in range(stride)
+        yield [self.everything()]
+        if self.cotangents is not None:
+            return
+        present = {at: shape for at, shape in enumerate(shapes) if math.prod(shape)}
+        choices: list[Callable[[Shape], tuple[int, int]]] = [
+            lambda shape: (math.prod(shape), 1),
+            lambda shape: (1, math.prod(shape)),
         ]
+        for dim in range(max(map(len, shapes))):
+            choices.append(lambda shape, dim=dim: _batch_along(shape, dim))  # type: ignore[misc]
+        ways: dict[tuple[tuple[tuple[int, int, int], ...], ...], int] = {}
+        for choice in choices:
+            batches = tuple((at, *choice(shape)) for at, shape in present.items())
+            widths = [math.prod(present[at]) // size for at, size, _ in batches]
+            ways[(batches,)] = max(widths)
+            ways[tuple((batch,) for batch in batches)] = sum(widths)
+        for way, count in sorted(ways.items(), key=lambda item: item[1]):
+            if 1 < count <= self.count // 2:
+                yield [group for batches in way for group in self._groups(batches)]
+
+    def _groups(self, batches: Sequence[tuple[int, int, int]]) -> Iterator[Group]:
+        """Yield the groups over some outputs, each given with its batch's size and run."""
+        starts = self._starts
+        widths = [(starts[at + 1] - starts[at]) // size for at, size, _ in batches]
+        for column in range(max(widths)):
+            members: list[int] = []
+            labels: dict[int, Labels | None] = {}
+            for (at, size, run), width in zip(batches, widths, strict=True):
+                if column < width:
+                    first = starts[at] + column // run * run * size + column % run
+                    own = range(len(members), len(members) + size)
+                    labels[at] = Labels(run if size > 1 else 1, own)
+                    members += range(first, first + run * size, run)
+            yield Group(members, labels)
+
+
+def _batch_along(shape: Shape, dim: int) -> tuple[int, int]:
+    if dim >= len(shape):
+        return math.prod(shape), 1
+    return shape[dim], math.prod(shape[dim + 1 :])

@@ -1,20 +1,18 @@
 """Keeping our backward passes out of the `.grad` of tensors that called `retain_grad()`.
 
-Every pass adds to such a `.grad`, and the graph does not say which tensors asked for that. They
-can only be found among the objects that the garbage collector tracks. Searching all of those takes
-tens of milliseconds, so that is done only when a collection may have aged a tensor that was made
-since the last call. Otherwise the young generations and the tensors seen before are enough.
+Every pass adds to such a `.grad`, and a node does not lead back to its tensor. So once a graph is
+known or suspected to retain one, the tensors are looked for among the objects that the garbage
+collector tracks. A full search takes tens of milliseconds. It is needed only if a collection may
+have aged a tensor since the last search; otherwise the young generations are enough.
 """
 
-import contextlib
 import gc
 import weakref
-from collections.abc import Container, Iterator
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from .. import _torch_private as private
 
@@ -27,7 +25,10 @@ class _NonLeafTensors:
     def scan(self) -> list[Tensor]:
         objects = _young_tensors() if self.promotions == _promotions() else None
         if objects is None or self.promotions != _promotions():
-            objects = gc.get_referrers(Tensor)  # an instance refers to its class
+            classes = [Tensor]
+            for known in classes:
+                classes += known.__subclasses__()
+            objects = gc.get_referrers(*classes)  # an instance refers to its class
         objects += [ref() for ref in self._known]
         found = {id(t): t for t in objects if issubclass(type(t), Tensor) and not t.is_leaf}
         self._known = [weakref.ref(tensor) for tensor in found.values()]
@@ -51,15 +52,30 @@ def _young_tensors() -> list[Any] | None:
 _non_leaves = _NonLeafTensors()
 
 
-@contextlib.contextmanager
-def retained_grads_untouched(nodes: Container[Node]) -> Iterator[bool]:
-    """On exit, put back the `.grad` of each tensor of `nodes`. Yields whether any retains one."""
-    with private.plain_tensor_calls():
-        retaining = [t for t in _non_leaves.scan() if t.retains_grad and t.grad_fn in nodes]
-    before = [tensor.grad for tensor in retaining]
-    try:
-        yield bool(retaining)
-    finally:
-        for tensor, grad in zip(retaining, before, strict=True):
-            tensor.grad = grad
-        _non_leaves.promotions = _promotions()
+class RetainedGrads:
+    """The guard for one graph.
+
+    Attributes:
+        expected: Whether the graph retains any `.grad`; None while that is not known.
+    """
+
+    def __init__(self, find: Callable[[Tensor], object]) -> None:
+        self.expected: bool | None = None
+        self._find = find
+        self._before: list[tuple[Tensor, Tensor | None]] | None = None
+
+    def protect(self) -> bool:
+        """Note each retained `.grad`, before a pass adds to it, and tell whether there is any."""
+        if self.expected is not False and self._before is None:
+            with private.plain_tensor_calls():
+                found = [t for t in _non_leaves.scan() if t.retains_grad and self._find(t)]
+                self._before = [(tensor, tensor.grad) for tensor in found]
+            self.expected = bool(found)
+        return bool(self.expected)
+
+    def restore(self) -> None:
+        if self._before is not None:
+            for tensor, grad in self._before:
+                tensor.grad = grad
+            self._before = None
+            _non_leaves.promotions = _promotions()

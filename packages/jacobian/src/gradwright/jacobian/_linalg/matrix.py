@@ -3,21 +3,23 @@
 import functools
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .products import as_real_matrix, at_least_float32
-from .rows import DenseRows, Rows, UniformRows
+from . import outer
+from .precision import at_least_float32
+from .products import SMALL_GRAMIAN, as_real_matrix, mirror_lower_triangle, piece_size
+from .rows import DenseRows, FactoredRows, Rows, UniformRows
 
-# Squares below this have lost, or are about to lose, digits to underflow in float32.
-_SMALLEST_SAFE = 1e-24
-# Dense blocks up to this many columns are squared together, to save calls.
+# In float32, squares below the first have lost digits to underflow if they are the largest of a
+# Gramian, and below the second wherever they stand.
+_SMALLEST_LARGEST, _SMALLEST = 1e-24, 1e-30
+# Dense blocks up to this many columns are worked on together.
 _NARROW = 4096
 # A squared norm this many times smaller than the sum of its terms' squares has lost two digits.
 _CANCELLATION = 100
-
-_Term = Callable[[Rows, torch.dtype, Tensor | None], Tensor]
 
 
 class Jacobian:
@@ -26,7 +28,7 @@ class Jacobian:
     def __init__(self, m: int, inputs: Sequence[Tensor], blocks: dict[int, Rows]) -> None:
         self.m, self.inputs, self.blocks = m, inputs, blocks
         self.device = inputs[0].device
-        dtypes = {tensor.dtype.to_real() for tensor in inputs}
+        dtypes = [dtype.to_real() for dtype in {tensor.dtype for tensor in inputs}]
         self.dtype = functools.reduce(torch.promote_types, dtypes)
 
     @classmethod
@@ -44,60 +46,131 @@ class Jacobian:
             blocks[at] = UniformRows(nan.expand(m, *tensor.shape))
         return cls(m, inputs, blocks)
 
-    def gramian(self) -> Tensor:
-        """Return `J Jᵀ` in float64."""
-        gramian = self._sum((self.m, self.m), lambda block, *how: block.gramian(*how))
-        return (gramian + gramian.T) / 2
+    def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        """Return `J Jᵀ` in `dtype`. It is added up in place, so it takes little other memory."""
+
+        def attempt(products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
+            small = self.m <= SMALL_GRAMIAN
+            sums = torch.float64 if small else torch.promote_types(dtype, products)
+            total = torch.zeros(self.m, self.m, dtype=sums, device=self.device)
+            for _, block in self._bundles:
+                block.add_gramian(total, products, term_squares)
+            return total, total.diagonal()
+
+        return mirror_lower_triangle(self._with_care(attempt)).to(dtype)
 
     def squared_norms(self) -> Tensor:
         """Return the diagonal of `J Jᵀ` in float64."""
-        return self._sum((self.m,), lambda block, *how: block.squared_norms(*how))
 
-    def _sum(self, shape: tuple[int, ...], term: _Term) -> Tensor:
-        """Add the blocks' terms the fast way, and again with care if digits were lost."""
-        blocks = self._merged()
+        def attempt(products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
+            total = torch.zeros(self.m, dtype=torch.float64, device=self.device)
+            for _, block in self._bundles:
+                total += block.squared_norms(products, term_squares).to(self.device)
+            return total, total
 
-        def attempt(dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-            total = torch.zeros(shape, dtype=torch.float64, device=self.device)
-            for block in blocks:
-                total += term(block, dtype, bulk).to(self.device)
-            return total
+        return self._with_care(attempt).clamp_min(0)
 
-        bulk = torch.zeros(self.m, dtype=torch.float64, device=self.device)
+    def _with_care(
+        self, attempt: Callable[[torch.dtype, Tensor | None], tuple[Tensor, Tensor]]
+    ) -> Tensor:
+        """Run `attempt` the fast way, and again if the squared norms show that digits were lost."""
         for dtype in dict.fromkeys([at_least_float32(self.dtype), torch.float64]):
-            total = attempt(dtype, bulk.zero_())
-            if not self.m or _SMALLEST_SAFE < float(total.abs().max()) < torch.inf:
+            term_squares = torch.zeros(self.m, dtype=torch.float64, device=self.device)
+            total, squares = attempt(dtype, term_squares)
+            squares, term_squares = torch.stack([squares.double(), term_squares]).cpu()
+            is_in_range = dtype == torch.float64 or not self.m or self._in_range(squares)
+            # Finite differences and pairwise losses make rows far shorter than their terms.
+            if is_in_range and not (term_squares > _CANCELLATION * squares).any():
+                return total
+            del total  # to make room for the next
+            if is_in_range:
                 break
-        # Finite differences and pairwise losses make rows that are far shorter than their terms.
-        squares = total.diagonal() if total.ndim == 2 else total
-        return attempt(dtype, None) if (bulk > _CANCELLATION * squares).any() else total
+        return attempt(dtype, None)[0]
 
-    def _merged(self) -> list[Rows]:
-        blocks: list[Rows] = []
-        narrow: dict[torch.device, list[Tensor]] = {}
-        for block in self.blocks.values():
-            if isinstance(block, DenseRows) and block.rows.numel() <= _NARROW * self.m:
-                narrow.setdefault(block.device, []).append(as_real_matrix(block.rows))
+    def _in_range(self, squares: Tensor) -> bool:
+        """Tell whether float32 held these squared norms. A zero may be true, or an underflow."""
+        if not _SMALLEST_LARGEST < float(squares.abs().max()) < torch.inf:
+            return False
+        if not len(faint := (squares.abs() < _SMALLEST).nonzero()[:, 0]):
+            return True
+        scratch = torch.zeros(len(faint), dtype=torch.float64, device=self.device)
+        exact = [
+            block[faint.to(block.device)].squared_norms(torch.float64, scratch).to(self.device)
+            for _, block in self._bundles
+        ]
+        return not torch.stack(exact).any()
+
+    @functools.cached_property
+    def _bundles(self) -> list[tuple[list[int], Rows]]:
+        """The blocks, with small ones of a kind joined, each with the inputs that it serves.
+
+        This is only an optimisation: a model of many small layers takes a few calls in all. A
+        joined block's row is its inputs' rows, flattened, one after the other.
+        """
+        kinds: dict[object, list[int]] = {}
+        for at, block in self.blocks.items():
+            kinds.setdefault(self._kind(block) or at, []).append(at)
+        bundles: list[tuple[list[int], Rows]] = []
+        for positions in kinds.values():
+            blocks: list[Any] = [self.blocks[at] for at in positions]
+            if len(blocks) == 1:
+                bundles.append((positions, blocks[0]))
+            elif isinstance(blocks[0], DenseRows):
+                matrix = torch.cat([as_real_matrix(block.rows) for block in blocks], dim=1)
+                bundles.append((positions, DenseRows(matrix)))
             else:
-                blocks.append(block)
-        return blocks + [DenseRows(torch.cat(parts, dim=1)) for parts in narrow.values()]
+                joined = outer.side_by_side([block.parts[0] for block in blocks])
+                bundles.append((positions, FactoredRows([joined])))
+        return bundles
+
+    def _kind(self, block: Rows) -> object:
+        """Return a key that is equal for blocks that can be joined, or None for a large one."""
+        if type(block) is DenseRows:
+            is_small = block.rows.numel() <= _NARROW * self.m and not block.rows.is_complex()
+            return (block.device, block.rows.dtype) if is_small else None
+        if type(block) is FactoredRows and len(block.parts) == 1:
+            (part,) = block.parts
+            left, right = part.left, part.right
+            size = left.numel() + right.numel() + right.shape[2] * left.shape[3] * right.shape[3]
+            if part.one_hot is None and size <= piece_size(block.device) // 32:
+                return left.shape, right.shape, part._steps, block.device, left.dtype, right.dtype
+        return None
 
     def combine(self, weights: Tensor, *, skip_unweighted: bool = False) -> list[Tensor]:
         """Return `weights @ J` for each input.
 
         With `skip_unweighted`, rows of weight zero are left out, so they may hold NaN.
         """
-        blocks = self.blocks
-        if skip_unweighted:
-            kept = weights.nonzero()[:, 0]
-            weights = weights[kept]
-            blocks = {at: block[kept.to(block.device)] for at, block in blocks.items()}
+        kept = weights.nonzero()[:, 0] if skip_unweighted else None
+        weights = weights if kept is None else weights[kept]
+        found: dict[int, Tensor] = {}
+        for positions, block in self._bundles:
+            total = (block if kept is None else block[kept.to(block.device)]).combine(weights)
+            if len(positions) == 1:
+                parts: Sequence[Tensor] = [total]
+            elif isinstance(block, DenseRows):
+                shapes = [self.inputs[at].shape for at in positions]
+                pieces = torch.ops.aten.split_with_sizes_copy(
+                    total, [shape.numel() for shape in shapes]
+                )
+                parts = [
+                    piece if len(shape) == 1 else piece.view(shape)
+                    for piece, shape in zip(pieces, shapes, strict=True)
+                ]
+            else:
+                parts = torch.ops.aten.unbind_copy(total)
+            found.update(zip(positions, parts, strict=True))
         return [
-            laid_out_like(tensor, blocks[at].combine(weights))
-            if at in blocks
-            else torch.zeros_like(tensor)
+            laid_out_like(tensor, found[at]) if at in found else torch.zeros_like(tensor)
             for at, tensor in enumerate(self.inputs)
         ]
+
+    def along(self, vectors: Sequence[Tensor]) -> Tensor:
+        """Return `J Vᵀ`, `[m, k]` in float64, given `[k, *input.shape]` for each input."""
+        total = torch.zeros(self.m, len(vectors[0]), dtype=torch.float64, device=self.device)
+        for at, block in self.blocks.items():
+            total += block.along(vectors[at], at_least_float32(self.dtype)).to(self.device)
+        return total
 
     def dense(self) -> list[Tensor]:
         """Return `[m, *input.shape]` for each input, each in contiguous memory of its own."""

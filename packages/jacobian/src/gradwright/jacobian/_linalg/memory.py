@@ -18,11 +18,20 @@ def require_room(m: int, inputs: Iterable[Tensor], what: str, remedy: str, copie
     for tensor in inputs:
         needed[tensor.device] += copies * m * tensor.numel() * tensor.element_size()
     for device, size in needed.items():
-        if size > _ALWAYS_FITS and (free := free_bytes(device)) is not None and size > free:
-            raise torch.OutOfMemoryError(
-                f"{what} has {m:,} rows and needs {size / 2**30:,.1f} GiB of {device} memory, but "
-                f"{free / 2**30:,.1f} GiB are free. {remedy}"
-            )
+        require_bytes(size, device, f"{what} has {m:,} rows and", remedy)
+
+
+def require_gramian_room(m: int, dtype: torch.dtype, device: torch.device) -> None:
+    remedy = "Use fewer objectives. `row_norms` and the norm aggregators need no Gramian."
+    require_bytes(m * m * dtype.itemsize, device, f"The Gramian of {m:,} objectives", remedy)
+
+
+def require_bytes(size: int, device: torch.device, what: str, remedy: str) -> None:
+    if size > _ALWAYS_FITS and (free := free_bytes(device)) is not None and size > free:
+        raise torch.OutOfMemoryError(
+            f"{what} needs {size / 2**30:,.1f} GiB of {device} memory, but "
+            f"{free / 2**30:,.1f} GiB are free. {remedy}"
+        )
 
 
 def free_bytes(device: torch.device) -> int | None:

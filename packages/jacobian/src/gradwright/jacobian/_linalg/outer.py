@@ -1,21 +1,16 @@
-"""Jacobian rows held as sums of outer products, and what can be computed without forming them."""
+"""Jacobian rows held as sums of outer products."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, combinations_with_replacement, product
+from itertools import chain
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from .products import piece_size, row_products, row_squares
+from .products import indices_on
 
 Step = tuple[Literal["reshape", "permute"], tuple[int, ...]]
-
-# Costs are in multiply-adds of a large matrix product.
-_PAIR_COST = 64  # multiplying two kernel entries and adding them up is bound by memory
-_ROW_COST = 1.75  # rows are formed and squared by small or skinny products
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,38 +39,46 @@ class Outer:
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one row."""
-        _, _, blocks, p, q = self._sizes
-        shape: tuple[int, ...] = (blocks * p, q)
-        for kind, argument in self._steps:
-            shape = argument if kind == "reshape" else tuple(shape[dim] for dim in argument)
-        return shape
+        return _shapes(self)[-1]
 
     def reshape(self, shape: Sequence[int]) -> "Outer":
         """Reshape each row."""
-        steps = self._steps[:-1] if self._steps and self._steps[-1][0] == "reshape" else self._steps
-        plain = replace(self, _steps=steps)
-        if plain.shape == tuple(shape):
-            return plain
-        return replace(self, _steps=(*steps, ("reshape", tuple(shape))))
+        steps, shape = self._steps, tuple(shape)
+        if steps and steps[-1][0] == "reshape":
+            steps = steps[:-1]
+        if _shapes(self)[len(steps)] != shape:
+            steps = (*steps, ("reshape", shape))
+        return self if steps == self._steps else Outer(self.left, self.right, self.one_hot, steps)
 
     def permute(self, dims: Sequence[int]) -> "Outer":
         """Permute the dimensions of each row."""
-        shape = self.shape
+        # A transpose swaps the factors, so that uses as W and as Wᵀ can be added as factors.
+        can_swap = self.one_hot is None and self.right.shape[2] == 1
+        if can_swap and not self._steps and dims[0] == 1:
+            return Outer(self.right, self.left)
+        matrix, shape = _shapes(self)[0], self.shape
         permuted = [shape[dim] for dim in dims]
         moved = [dim for dim in dims if shape[dim] != 1]
         if moved == sorted(moved):
             return self.reshape(permuted)
-        # A transpose swaps the factors, so that uses as W and as Wᵀ can be added as factors.
-        _, _, blocks, p, q = self._sizes
-        is_matrix = blocks == 1 and [size for size in shape if size != 1] == [p, q]
-        if is_matrix and self.one_hot is None and all(kind == "reshape" for kind, _ in self._steps):
+        is_matrix = tuple(size for size in shape if size != 1) == matrix
+        if can_swap and is_matrix and all(kind == "reshape" for kind, _ in self._steps):
             return Outer(self.right, self.left).reshape(permuted)
         return replace(self, _steps=(*self._steps, ("permute", tuple(dims))))
 
 
+def _shapes(outer: Outer) -> list[tuple[int, ...]]:
+    """Return the shape of a row before each step, and after the last."""
+    _, _, blocks, p, q = outer._sizes
+    shapes: list[tuple[int, ...]] = [(blocks * p, q)]
+    for kind, argument in outer._steps:
+        shapes.append(argument if kind == "reshape" else tuple(shapes[-1][d] for d in argument))
+    return shapes
+
+
 def layout(outer: Outer) -> object:
     """Return a key that is equal for factors whose entries land in the same places of a row."""
-    return outer._sizes[2:], outer._steps
+    return outer._sizes[2:], outer._steps, outer.right.device
 
 
 def select(outer: Outer, rows: slice | Tensor) -> Outer:
@@ -90,33 +93,79 @@ def join(outers: Sequence[Outer]) -> Outer:
     return replace(outers[0], left=left, right=torch.cat([outer.right for outer in outers], dim=1))
 
 
+def pack(parts: Sequence[tuple[Sequence[int], Outer]], m: int) -> Outer | None:
+    """Add rows of one layout, each part for some of the `m` objectives.
+
+    Returns None if padding every objective to the one with most terms would outgrow the rows.
+    """
+    first = parts[0][1]
+    filled, owners, starts, lengths = [0] * m, list[int](), [], []
+    for members, outer in parts:
+        terms = outer.right.shape[1]
+        owners += members
+        starts += [filled[member] for member in members]
+        lengths += [terms] * len(members)
+        for member in members:
+            filled[member] += terms
+    most = max(filled)
+    if not is_worth_keeping(first, most):
+        return None
+    lefts, rights = ([getattr(outer, side) for _, outer in parts] for side in ("left", "right"))
+    if owners == list(range(m)) and min(lengths) == most:
+        return replace(first, left=torch.cat(lefts), right=torch.cat(rights))
+
+    owner, start, length = torch.tensor([owners, starts, lengths], device="cpu")
+    shifts = (owner * most + start - length.cumsum(0) + length).repeat_interleave(length)
+    places = indices_on(first.right.device, shifts + torch.arange(len(shifts), device="cpu"))
+
+    def padded(factors: list[Tensor]) -> Tensor:
+        flat = torch.cat([factor.flatten(0, 1) for factor in factors])
+        target = flat.new_zeros(m * most, *flat.shape[1:]).index_copy_(0, places, flat)
+        return target.view(m, most, *flat.shape[1:])
+
+    return replace(first, left=padded(lefts), right=padded(rights))
+
+
+def side_by_side(outers: Sequence[Outer]) -> Outer:
+    """Return rows `[len(outers), *shape]` from rows of one layout and one number of terms."""
+    first, count = outers[0], len(outers)
+    steps: list[Step] = [("reshape", (count, *_shapes(first)[0]))]
+    for kind, argument in first._steps:
+        lifted = (count, *argument) if kind == "reshape" else (0, *(d + 1 for d in argument))
+        steps.append((kind, lifted))
+    left = torch.cat([outer.left for outer in outers], dim=2)
+    return Outer(left, torch.cat([outer.right for outer in outers], dim=2), None, tuple(steps))
+
+
 def to_dtype(outer: Outer, dtype: torch.dtype) -> Outer:
+    if outer.right.dtype == outer.left.dtype == dtype:
+        return outer
     left = outer.left.to(dtype) if outer.one_hot is None else outer.left
     return replace(outer, left=left, right=outer.right.to(dtype))
 
 
-def is_worth_keeping(outer: Outer) -> bool:
-    """Tell whether the factors are smaller than the rows they stand for."""
-    _, terms, _, p, q = outer._sizes
-    return terms * (outer.left.shape[3] + q) < p * q
+def is_worth_keeping(outer: Outer, terms: int | None = None) -> bool:
+    """Tell whether the factors, or such with `terms`, are smaller than the rows they stand for."""
+    _, own_terms, _, p, q = outer._sizes
+    return (terms or own_terms) * (outer.left.shape[3] + q) < p * q
 
 
 def form(outer: Outer) -> Tensor:
     """Return the rows, `[m, *outer.shape]`."""
-    return _shaped(_matrices(outer.left, outer.right, outer.one_hot), outer)
+    return _shaped(matrices(outer.left, outer.right, outer.one_hot), outer)
 
 
 def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
     """Return the `m` rows of `pieces`, which are alike but for a shorter last one."""
     first = next(pieces)
-    matrices = first.right.new_empty(m, *first._sizes[2:])
-    for piece, target in zip(chain([first], pieces), matrices.split(len(first.right)), strict=True):
+    blocks = first.right.new_empty(m, *first._sizes[2:])
+    for piece, target in zip(chain([first], pieces), blocks.split(len(first.right)), strict=True):
         torch.matmul(piece.left.permute(0, 2, 3, 1), piece.right.transpose(1, 2), out=target)
-    return _shaped(matrices, first)
+    return _shaped(blocks, first)
 
 
-def _shaped(matrices: Tensor, outer: Outer) -> Tensor:
-    m, rows = len(matrices), matrices.flatten(1, 2)
+def _shaped(blocks: Tensor, outer: Outer) -> Tensor:
+    m, rows = len(blocks), blocks.flatten(1, 2)
     for kind, argument in outer._steps:
         if kind == "reshape":
             rows = rows.reshape(m, *argument)
@@ -138,91 +187,23 @@ def combine(outer: Outer, weights: Tensor) -> Tensor:
     return form(replace(outer, left=left.flatten(0, 1)[None], right=right.flatten(0, 1)[None]))[0]
 
 
-def gramian(parts: Sequence[Outer], bulk: Tensor | None) -> Tensor:
-    """Return the inner products, `[m, m]`, of the sum of `parts`, in the cheaper of two ways.
-
-    `⟨row_i, row_j⟩ = Σ_ts ⟨l_it, l_js⟩ ⟨r_it, r_js⟩` needs no rows, but squares the terms before
-    they cancel. Its rounding error is therefore relative to `Σ_t ‖l_it‖² ‖r_it‖²`, which is added
-    to `bulk: [m]` for the caller to judge. Without `bulk` the rows are formed, in tiles.
-    """
-    m, terms, _, p, q = parts[0]._sizes
-    by_kernels = (m * terms) ** 2 * (parts[0].left.shape[3] + q + _PAIR_COST) / 2
-    by_rows = _ROW_COST * m * p * q * (m + (terms if parts[0].one_hot is None else 0))
-    total = parts[0].right.new_zeros(m, m)
-    if bulk is None or (len(parts) == 1 and by_rows < by_kernels):
-        for tile in _tiles(parts):
-            total += row_products(tile)
-        return total
-    for first, second in combinations_with_replacement(parts, 2):
-        products = _inner_products(first, second, bulk)
-        total += products if first is second else products + products.T
-    return total
+def along(outer: Outer, vector: Tensor) -> Tensor:
+    """Return each row's inner product with `vector`, which is shaped as a row, as `[m]`."""
+    for (kind, argument), before in zip(outer._steps[::-1], _shapes(outer)[-2::-1], strict=True):
+        if kind == "reshape":
+            vector = vector.reshape(before)
+        else:
+            vector = vector.permute([argument.index(dim) for dim in range(len(argument))])
+    m, terms, blocks, p, q = outer._sizes
+    matrix = vector.to(outer.right).reshape(blocks, p, q)
+    if outer.one_hot is not None:
+        return (matrix[0, outer.left[..., 0]] * outer.right).sum((1, 2, 3))
+    left, right = (factor.flatten(0, 1).transpose(0, 1) for factor in (outer.left, outer.right))
+    products = (left @ matrix).mul_(right) if q <= p else (right @ matrix.mT).mul_(left)
+    return products.sum((0, 2)).view(m, terms).sum(1)
 
 
-def squared_norms(parts: Sequence[Outer], bulk: Tensor | None) -> Tensor:
-    """Return the diagonal of `gramian`, in memory linear in m."""
-    m, terms, _, p, q = parts[0]._sizes
-    total = parts[0].right.new_zeros(m)
-    if bulk is None or (len(parts) == 1 and terms * (parts[0].left.shape[3] + q) > p * q):
-        for tile in _tiles(parts):
-            total += row_squares(tile)
-        return total
-    for first, second in combinations_with_replacement(parts, 2):
-        per_row = first._sizes[1] * first._sizes[2] * second._sizes[1]
-        step = max(1, piece_size(total.device) // max(1, per_row))
-        for rows in (slice(start, start + step) for start in range(0, m, step)):
-            pairs = _kernel(first.right[rows].transpose(1, 2), second.right[rows].transpose(1, 2))
-            pairs *= _kernel(first.left[rows].transpose(1, 2), second.left[rows].transpose(1, 2))
-            total[rows] += pairs.sum((1, 2, 3)) * (1 if first is second else 2)
-            if first is second:
-                bulk[rows] += pairs.diagonal(dim1=2, dim2=3).sum((1, 2)).to(bulk.device)
-    return total
-
-
-def _inner_products(first: Outer, second: Outer, bulk: Tensor) -> Tensor:
-    m, terms, blocks, _, _ = first._sizes
-    others = second._sizes[1]
-    symmetric = first is second
-    ours = _by_block(first)
-    theirs = ours if symmetric else _by_block(second)
-
-    # Narrow strips skip most of the upper triangle; below about 128 terms the products slow down.
-    fitting = piece_size(first.right.device) // max(1, blocks * terms * m * others)
-    strip = max(1, 128 // max(1, others), min(fitting, m // 8) if first.right.is_cpu else fitting)
-    result, squares = first.right.new_zeros(m, m), []
-    for start in range(0, m, strip):
-        stop, skip = min(m, start + strip), start if symmetric else 0
-        left, right = (
-            _kernel(a[..., skip * terms :, :], b[..., start * others : stop * others, :])
-            for a, b in zip(ours, theirs, strict=True)
-        )
-        pairs = right.mul_(left).view(blocks, (m - skip) * terms, (stop - start) * others)
-        if symmetric:
-            squares.append(pairs.diagonal(dim1=1, dim2=2).clone())
-        if blocks * terms * others > 1:
-            pairs = pairs.unflatten(1, (m - skip, terms)).sum(2)
-            pairs = pairs.view(blocks, m - skip, stop - start, others).sum((0, 3))
-        result[skip:, start:stop] = pairs.view(m - skip, stop - start)
-    if squares:
-        bulk += torch.cat(squares, dim=1).view(blocks, m, terms).sum((0, 2)).to(bulk.device)
-    return result.tril() + result.tril(-1).T if symmetric and strip < m else result
-
-
-def _by_block(outer: Outer) -> list[Tensor]:
-    """Return both factors as `[G, m * T, width]`, or as matrices if G is 1."""
-    return [factor.flatten(0, 1).transpose(0, 1).squeeze(0) for factor in (outer.left, outer.right)]
-
-
-def _kernel(a: Tensor, b: Tensor) -> Tensor:
-    """Return `a @ b.mT`, where integers `[..., 1]` stand for unit vectors."""
-    if a.is_floating_point():
-        return a @ b.mT if b.is_floating_point() else _kernel(b, a).mT
-    if b.is_floating_point():
-        return b.gather(-1, a.mT.expand(*b.shape[:-1], -1)).mT
-    return a == b.mT
-
-
-def _matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
+def matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
     """Return `[m, G, p, q]`."""
     m, terms, _, q = right.shape
     if one_hot is not None:
@@ -232,22 +213,3 @@ def _matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
         return rows.view(m, 1, one_hot, q)
     left, right = left.permute(0, 2, 3, 1), right.transpose(1, 2)
     return (left * right).contiguous() if terms == 1 else left @ right
-
-
-def _tiles(parts: Sequence[Outer]) -> Iterator[Tensor]:
-    """Yield the rows of the sum of `parts` a few columns at a time, as `[m, columns]`."""
-    m, _, blocks, p, q = parts[0]._sizes
-    area = max(4096, 2 * piece_size(parts[0].right.device) // (m * blocks))
-    whole = any(part.one_hot is not None for part in parts)
-    height = p if whole else min(p, max(math.isqrt(area), area // q))
-    width = max(1, area // height)
-    for top, start in product(range(0, p, height), range(0, q, width)):
-        tile, *others = (
-            _matrices(
-                part.left[..., top : top + height],
-                part.right[..., start : start + width],
-                part.one_hot,
-            )
-            for part in parts
-        )
-        yield sum(others, tile).flatten(1)

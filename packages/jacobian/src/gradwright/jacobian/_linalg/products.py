@@ -1,7 +1,6 @@
-"""Inner products of rows: their precision, and the size of the pieces they are computed in."""
+"""Inner products of rows, and the size of the pieces they are computed in."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +10,10 @@ from .. import _torch_private as private
 # BLAS and `vector_norm` may add terms one by one, and float32 then drifts by 1e-4 or more over 1e7
 # of them. Long rows are therefore summed in runs, which also gives each thread work of its own.
 _RUN = 4096
+_STRIP = 256
+
+SMALL_GRAMIAN = 1024
+"""Up to this many rows, a second copy of the Gramian, or one in float64, costs little memory."""
 
 
 def piece_size(device: torch.device) -> int:
@@ -20,6 +23,29 @@ def piece_size(device: torch.device) -> int:
     On an accelerator it should be large enough to hide the kernel launches.
     """
     return 2**20 if device.type == "cpu" else 2**25
+
+
+def add_row_products(total: Tensor, rows: Tensor) -> None:
+    """Add `rows @ rows.T` to the lower triangle of `total`, with no second matrix of that size."""
+    m = len(rows)
+    if m <= SMALL_GRAMIAN:
+        total += row_products(rows).to(total.device)
+        return
+    for columns in rows.split(16 * m, dim=1):
+        for start in range(0, m, _STRIP):
+            stop = start + _STRIP
+            total[start:stop, :stop] += (columns[start:stop] @ columns[:stop].T).to(total.device)
+
+
+def mirror_lower_triangle(square: Tensor) -> Tensor:
+    """Make `square` symmetric, in place."""
+    for start in range(0, len(square), _STRIP):
+        rows = slice(start, start + _STRIP)
+        corner = square[rows, rows].tril()
+        torch.add(corner, corner.tril(-1).T, out=square[rows, rows])
+        if start:
+            square[:start, rows] = square[rows, :start].T
+    return square
 
 
 def row_products(rows: Tensor) -> Tensor:
@@ -74,15 +100,12 @@ def as_real_matrix(rows: Tensor) -> Tensor:
     return rows.reshape(len(rows), rows.shape[1:].numel())
 
 
-def at_least_float32(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+def all_finite(tensors: Sequence[Tensor]) -> bool:
+    """Wait for the device once, not once for each tensor."""
+    flags = [tensor.to_dense().isfinite().all().to(tensors[0].device) for tensor in tensors]
+    return not flags or bool(torch.stack(flags).all())
 
 
-@contextlib.contextmanager
-def exact_arithmetic(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Switch off the caller's autocast and grad mode."""
-    with torch.no_grad(), contextlib.ExitStack() as modes:
-        for kind in {"cpu", *(tensor.device.type for tensor in tensors)}:
-            if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-                modes.enter_context(torch.autocast(kind, enabled=False))
-        yield
+def indices_on(device: torch.device, indices: Sequence[int] | Tensor) -> Tensor:
+    """Send indices from the host to `device`, without waiting for it."""
+    return torch.as_tensor(indices, dtype=torch.long, device="cpu").to(device, non_blocking=True)

@@ -1,13 +1,40 @@
-"""One input's rows of the Jacobian, dense or factored, behind one interface."""
+"""One input's rows of the Jacobian, in several forms behind one interface."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from . import outer as _outer
+from . import kernels, outer
 from .outer import Outer
-from .products import as_real_matrix, at_least_float32, piece_size, row_products, row_squares
+from .precision import at_least_float32
+from .products import add_row_products, as_real_matrix, indices_on, piece_size, row_squares
+
+
+class Rows(Protocol):
+    """`[m, *input.shape]`. Inner products are taken in `dtype`.
+
+    A form that squares a row's terms before they cancel adds the sum of those squares to
+    `term_squares: [m]`. Given None instead, it must let them cancel first.
+    """
+
+    device: torch.device
+
+    def __getitem__(self, rows: slice | Tensor) -> "Rows": ...
+
+    def dense(self) -> Tensor: ...
+
+    def add_gramian(self, total: Tensor, dtype: torch.dtype, term_squares: Tensor | None) -> None:
+        """Add the rows' inner products to the lower triangle of `total`; the rest is scratch."""
+
+    def squared_norms(self, dtype: torch.dtype, term_squares: Tensor | None) -> Tensor: ...
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """Return `Σ_i weights[i] * row_i`, in memory of its own."""
+
+    def along(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return `[m, k]`: each row's inner product with each of `vectors: [k, *input.shape]`."""
 
 
 class DenseRows:
@@ -23,14 +50,11 @@ class DenseRows:
     def dense(self) -> Tensor:
         return self.rows
 
-    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-        first, *others = self._pieces(dtype)
-        total = row_products(first.to(dtype))
-        for piece in others:
-            total += row_products(piece.to(dtype))
-        return total
+    def add_gramian(self, total: Tensor, dtype: torch.dtype, term_squares: Tensor | None) -> None:
+        for piece in self._pieces(dtype):
+            add_row_products(total, piece.to(dtype))
 
-    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
+    def squared_norms(self, dtype: torch.dtype, term_squares: Tensor | None) -> Tensor:
         return torch.stack([row_squares(piece.to(dtype)) for piece in self._pieces(dtype)]).sum(0)
 
     def combine(self, weights: Tensor) -> Tensor:
@@ -43,6 +67,9 @@ class DenseRows:
         else:
             flat = torch.cat([weights @ piece.to(dtype) for piece in self._split(matrix)])
         return flat.view(rows.shape[1:]).permute([order.index(d) for d in range(1, rows.ndim)])
+
+    def along(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        return as_real_matrix(self.rows).to(dtype) @ as_real_matrix(vectors).to(dtype).T
 
     def _in_memory_order(self) -> tuple[Tensor, list[int]]:
         """Permute each row so that flattening it needs no copy."""
@@ -62,10 +89,10 @@ class DenseRows:
 class UniformRows(DenseRows):
     """Rows that are an expanded view of one number, and are never copied to compute with."""
 
-    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-        return self.squared_norms(dtype, bulk).expand(len(self.rows), -1)
+    def add_gramian(self, total: Tensor, dtype: torch.dtype, term_squares: Tensor | None) -> None:
+        total += self.squared_norms(dtype, term_squares).to(total.device)
 
-    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
+    def squared_norms(self, dtype: torch.dtype, term_squares: Tensor | None) -> Tensor:
         return self.rows[0].abs().to(dtype).square().sum().expand(len(self.rows))
 
     def combine(self, weights: Tensor) -> Tensor:
@@ -80,41 +107,82 @@ class FactoredRows:
         self.device = parts[0].right.device
 
     def __getitem__(self, rows: slice | Tensor) -> "FactoredRows":
-        return FactoredRows([_outer.select(part, rows) for part in self.parts])
+        return FactoredRows([outer.select(part, rows) for part in self.parts])
 
     def dense(self) -> Tensor:
-        return _total([_outer.form(part) for part in self.parts])
+        return self._total(outer.form)
 
-    def gramian(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-        return _outer.gramian([_outer.to_dtype(part, dtype) for part in self.parts], bulk)
+    def add_gramian(self, total: Tensor, dtype: torch.dtype, term_squares: Tensor | None) -> None:
+        kernels.add_gramian(total, [outer.to_dtype(p, dtype) for p in self.parts], term_squares)
 
-    def squared_norms(self, dtype: torch.dtype, bulk: Tensor | None) -> Tensor:
-        return _outer.squared_norms([_outer.to_dtype(part, dtype) for part in self.parts], bulk)
+    def squared_norms(self, dtype: torch.dtype, term_squares: Tensor | None) -> Tensor:
+        return kernels.squared_norms([outer.to_dtype(p, dtype) for p in self.parts], term_squares)
 
     def combine(self, weights: Tensor) -> Tensor:
-        return _total([_outer.combine(part, weights) for part in self.parts])
+        return self._total(lambda part: outer.combine(part, weights))
+
+    def along(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
+        def products(part: Outer) -> Tensor:
+            precise = outer.to_dtype(part, dtype)
+            return torch.stack([outer.along(precise, vector) for vector in vectors], dim=1)
+
+        return self._total(products)
+
+    def _total(self, fresh: Callable[[Outer], Tensor]) -> Tensor:
+        total = fresh(self.parts[0])
+        for part in self.parts[1:]:
+            total += fresh(part)
+        return total
 
 
-Rows = DenseRows | FactoredRows
+class Term(NamedTuple):
+    """What one use of a tensor adds to its rows.
+
+    Attributes:
+        members: The objective of each of these rows; None if they are all m, in order.
+    """
+
+    members: Sequence[int] | None
+    rows: Tensor | Outer
 
 
-def add_uses(uses: Sequence[Tensor | Outer]) -> Rows:
+def add_terms(terms: Sequence[Term], m: int) -> Rows:
     """Add up the rows from each use of one tensor, as factors if that is possible and pays."""
-    factored = [use for use in uses if isinstance(use, Outer)]
-    dense = [use for use in uses if isinstance(use, Tensor)]
-    alike: dict[object, list[Outer]] = {}
-    for use in factored:
-        alike.setdefault((_outer.layout(use), use.one_hot, use.right.device), []).append(use)
-    parts = [_outer.join(outers) for outers in alike.values()]
-    one_layout = len({(_outer.layout(part), part.right.device) for part in parts}) == 1
-    if not dense and one_layout and all(map(_outer.is_worth_keeping, parts)):
+    if len(terms) == 1 and terms[0].members is None:
+        only = terms[0].rows
+        if isinstance(only, Tensor):
+            return DenseRows(only)
+        if outer.is_worth_keeping(only):
+            return FactoredRows([only])
+
+    dense = [(members, rows) for members, rows in terms if isinstance(rows, Tensor)]
+    alike: dict[tuple[object, int | None], list[tuple[Sequence[int] | None, Outer]]] = {}
+    for members, rows in terms:
+        if isinstance(rows, Outer):
+            alike.setdefault((outer.layout(rows), rows.one_hot), []).append((members, rows))
+    parts: list[Outer] = []
+    for found in alike.values():
+        if all(members is None for members, _ in found):
+            parts.append(outer.join([rows for _, rows in found]))
+        elif packed := outer.pack([(members or range(m), rows) for members, rows in found], m):
+            parts.append(packed)
+        else:
+            dense += [(members, outer.form(rows)) for members, rows in found]
+    one_layout = len({layout for layout, _ in alike}) == 1
+    if not dense and one_layout and all(map(outer.is_worth_keeping, parts)):
         return FactoredRows(parts)
+    return DenseRows(_dense_sum([*dense, *((None, outer.form(part)) for part in parts)], m))
+
+
+def _dense_sum(terms: list[tuple[Sequence[int] | None, Tensor]], m: int) -> Tensor:
+    device = terms[0][1].device
+    whole = [rows.to(device) for members, rows in terms if members is None]
+    if partial := [(members, rows.to(device)) for members, rows in terms if members is not None]:
+        owners = [member for members, _ in partial for member in members]
+        stacked = torch.cat([rows for _, rows in partial])
+        if owners != list(range(m)):
+            zeros = stacked.new_zeros(m, *stacked.shape[1:])
+            stacked = zeros.index_add_(0, indices_on(device, owners), stacked)
+        whole.append(stacked)
     # A rule may return a view of a cotangent that other sites read too, so never add in place.
-    first, *others = [*dense, *map(_outer.form, parts)]
-    return DenseRows(sum((other.to(first.device) for other in others), first))
-
-
-def _total(fresh: list[Tensor]) -> Tensor:
-    for tensor in fresh[1:]:
-        fresh[0] += tensor
-    return fresh[0]
+    return sum(whole[1:], whole[0])

@@ -7,11 +7,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._linalg.products import at_least_float32
+from .._graph.labels import NOBODY, Labels
+from .._linalg.precision import at_least_float32
+from .._linalg.products import indices_on
 
-Owners = int | Tensor
-"""Which member of a group owns each unit: a stride k for `unit // k % size`, or a CPU tensor with
-one entry per unit, -1 for none."""
+# Objectives share an arrangement while padding them costs at most this share, or so many units.
+_WASTE, _TRIFLE = 0.25, 256
+
+Owners = tuple[Sequence[int], Labels]
+"""A group's members, and which of them owns each unit of a site."""
 
 
 class Units(NamedTuple):
@@ -32,50 +36,116 @@ class Units(NamedTuple):
         return tensor if rank == 1 else tensor.reshape(self.number, *tensor.shape[rank:])
 
 
-def regular_owners(count: int, size: int, stride: int) -> Tensor:
-    return torch.arange(count) // stride % size
-
-
 class Arrangement:
-    """Maps `[units, ...]` to `[m, T, ...]`, given the owners within each group that reached it."""
+    """Maps tensors with a site's units to `[len(members), T, ...]`, in float32 or better.
 
-    def __init__(self, units: Units, groups: Sequence[tuple[range, Owners]], m: int) -> None:
-        self._units = units
-        self._m = m
-        self._places: list[tuple[Tensor, Tensor, Tensor]] = []
-        members, owners = groups[0]
-        if len(members) == m and isinstance(owners, int):
-            self._stride: int | None = owners
-            self.terms = units.number // m
-            return
-        self._stride, self.terms = None, 1
-        for members, owners in groups:
-            if isinstance(owners, int):
-                owners = regular_owners(units.number, len(members), owners)
-            owned = (owners >= 0).nonzero()[:, 0]
-            member, order = owners[owned].sort(stable=True)
-            counts = member.bincount(minlength=len(members))
-            term = torch.arange(len(member)) - (counts.cumsum(0) - counts)[member]
-            self._places.append((members.start + member * members.step, term, owned[order]))
-            self.terms = max(self.terms, int(counts.max()))
+    Attributes:
+        members: The objectives that it serves; None if it serves all, in order.
+    """
+
+    members: Sequence[int] | None
 
     def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
-        return self._arranged([tensor.reshape(self._units.view) for tensor in per_group])
+        """Arrange each objective's units from the cotangent of its own group."""
+        return self(per_group[0])
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return self._arranged([tensor] * max(1, len(self._places)))
+        raise NotImplementedError
 
-    def _arranged(self, per_group: Sequence[Tensor]) -> Tensor:
-        flat = self._units.first(per_group[0])
-        dtype = at_least_float32(flat.dtype) if flat.is_floating_point() else flat.dtype
-        shape = (self._m, self.terms, *flat.shape[1:])
-        if self._stride == self.terms:
-            return flat.reshape(shape).to(dtype)
-        if self._stride is not None:
-            periods: Tensor = flat.unflatten(0, (self.terms // self._stride, self._m, self._stride))
-            return periods.transpose(0, 1).reshape(shape).to(dtype)
-        arranged = flat.new_zeros(shape, dtype=dtype)
-        for tensor, places in zip(per_group, self._places, strict=True):
-            objective, term, unit = (index.to(flat.device, non_blocking=True) for index in places)
-            arranged[objective, term] = self._units.first(tensor)[unit].to(dtype)
-        return arranged
+
+class _Regular(Arrangement):
+    """One group, whose members take turns to own runs of units. One turn makes it a view."""
+
+    def __init__(self, units: Units, members: Sequence[int], run: int, m: int) -> None:
+        self.members = None if len(members) == m else members
+        self._units, self._rank = units, len(units.dims)
+        self._shape = len(members), units.number // len(members)
+        self._turns = 1 if len(members) == 1 else self._shape[1] // run
+        self._leading = units.dims == tuple(range(self._rank))
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if not self._leading:
+            tensor = tensor.movedim(self._units.dims, tuple(range(self._rank)))
+        rest = tensor.shape[self._rank :]
+        if self._turns > 1:
+            run = self._shape[1] // self._turns
+            tensor = tensor.reshape(self._turns, self._shape[0], run, *rest).transpose(0, 1)
+        return _precise(tensor.reshape(*self._shape, *rest))
+
+
+class _Listed(Arrangement):
+    """Any owners. `places` has the unit for each entry, counted on through the groups, or -1."""
+
+    def __init__(self, units: Units, members: Sequence[int], places: Tensor, m: int) -> None:
+        self.members = None if len(members) == m else members
+        self._units, self._shape = units, places.shape
+        places = places.flatten()
+        self._gaps, places = (places < 0).nonzero()[:, 0], places.clamp_min(0)
+        self._places = {True: places, False: places % units.number}
+
+    def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
+        flat = [self._units.first(tensor) for tensor in per_group]
+        return self._taken(torch.cat(flat) if len(flat) > 1 else flat[0], self._places[True])
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self._taken(self._units.first(tensor), self._places[False])
+
+    def _taken(self, flat: Tensor, places: Tensor) -> Tensor:
+        taken = flat.index_select(0, indices_on(flat.device, places))
+        if len(self._gaps):
+            taken.index_fill_(0, indices_on(flat.device, self._gaps), 0)
+        return _precise(taken.view(*self._shape, *flat.shape[1:]))
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    dtype = tensor.dtype
+    is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+    return tensor.to(at_least_float32(dtype)) if is_narrow else tensor
+
+
+def arrangements(
+    units: Units, groups: Sequence[Owners], m: int, blocks: tuple[int, Tensor] | None = None
+) -> list[Arrangement]:
+    """Return arrangements that between them serve each objective that owns a unit, and no other.
+
+    Objectives that own far more units than others get an arrangement of their own, and those that
+    own none are left out. So the arranged tensors are little larger than the cotangent.
+    """
+    members, (run, table) = groups[0]
+    if len(groups) == 1 and isinstance(table, range) and table.start >= 0 and blocks is None:
+        return [_Regular(units, members[table.start : table.stop], run, m)]
+
+    count, block = blocks or (1, torch.zeros((), dtype=torch.long, device="cpu"))
+    keys = []
+    for members, labels in groups:
+        owners = labels.first(units.number)
+        key = torch.as_tensor(members, device="cpu")[owners] * count + block
+        keys.append(key.masked_fill((owners == NOBODY) | (block == count), m * count))
+    ordered, units_by_key = torch.cat(keys).sort(stable=True)
+    sizes = ordered.bincount(minlength=m * count + 1)[:-1]
+    starts, sizes = (sizes.cumsum(0) - sizes).view(m, 1, count), sizes.view(m, 1, count)
+
+    found: list[Arrangement] = []
+    for band, terms in _bands(sizes.amax((1, 2)).tolist()):
+        term = torch.arange(terms, device="cpu")[:, None]
+        rows = torch.tensor(band, device="cpu")
+        places = units_by_key[(starts[rows] + term).clamp_max(len(ordered) - 1)]
+        places = places.masked_fill(term >= sizes[rows], -1)
+        found.append(_Listed(units, band, places if blocks else places[..., 0], m))
+    return found
+
+
+def _bands(sizes: list[int]) -> list[tuple[list[int], int]]:
+    """Split the objectives that own anything into bands, each with the size of its largest."""
+    bands: list[tuple[list[int], int]] = []
+    padding = 0
+    for objective in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        if not (size := sizes[objective]):
+            break
+        members, largest = bands[-1] if bands else ([], 0)
+        padding += largest - size
+        if not bands or padding > max(_TRIFLE, _WASTE * largest * len(members)):
+            members, padding = [], 0
+            bands.append((members, size))
+        members.append(objective)
+    return [(sorted(members), largest) for members, largest in bands]

@@ -1,143 +1,170 @@
 """Where in the graph each parameter's rows could be read off, and which of those places serve.
 
 The graph does not say which tensors are data. So every slot that has a rule and is near a
-parameter is a candidate, and a parameter's *cut* is the lowest set of owned candidates through
-which all of its gradient flows. The nodes between the cut and the parameter are its *stretch*.
+parameter is a *candidate*, and a parameter's *cut* is the lowest set of owned candidates through
+which all of its gradient flows. The nodes between the cut and the parameter are its *stretch*. For
+`linear(x, w)`, the cut of `w` is the product's right operand, and its stretch is the transpose.
 """
 
+import contextlib
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
-from torch import Tensor
-from torch.autograd.graph import Node
-
 from .. import _torch_private as private
-from .._graph.graph import Graph, Slot, edge_of
-from .._graph.hooks import has_node_hooks
-from ..sites._registry import RULES, Site, Use
+from .._graph.graph import Graph
+from .._graph.ops import OPS, Use
+from .._graph.site import Facts, Site
+from .._graph.structure import Edge, Slot, Structure
 from .arrangement import Units
+from .moves import Move, Path, move_at, paths_to
 
 # Weight standardisation with a gain takes three broadcasts before the product with the data.
 _CANDIDATES_PER_PATH = 4
 
-
-class Candidate(NamedTuple):
-    site: Site
-    use: Use
-    units: Units
+UnitsByOutput = dict[int, Units]
+"""A site's units in each of its outputs that the objectives use."""
 
 
 class Cut(NamedTuple):
+    """`paths` leads from each of `slots` to the leaf, if the stretch only rearranges."""
+
     slots: list[Slot]
-    stretch: list[Node]
+    stretch: list[int]
+    paths: list[Path] | None
+
+
+def units_of(structure: Structure, node: int, use: Use) -> UnitsByOutput | None:
+    """Return None if an output is in use that `use` does not speak of."""
+    view = structure.shape((node, 0)) if use.view is None else tuple(use.view)
+    units = {0: Units(view, tuple(use.dims))}
+    for output in range(1, structure.output_count(node)):
+        if (node, output) in structure.used:
+            if output not in (others := use.other_outputs or {}):
+                return None
+            units[output] = Units(structure.shape((node, output)), tuple(others[output]))
+    return units
 
 
 class Candidates:
-    """The candidate slots for some inputs, and their cuts under any verdict on ownership."""
+    """The candidate slots for some leaves, and their cuts under any verdict on ownership.
 
-    def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
-        self.graph = graph
-        self.slots: dict[Slot, Candidate] = {}
-        self.declined: dict[Node, str] = {}
-        nodes = (edge_of(tensor)[0] if tensor.is_leaf else None for tensor in inputs)
-        self.leaves = {at: node for at, node in enumerate(nodes) if node in graph.names and node}
-        self._sizes = {at: inputs[at].numel() for at in self.leaves}
+    Attributes:
+        leaves: The node of each input that is a leaf of the graph, by the input's position.
+        slots: The units of each candidate.
+        declined: Why the rule of some nodes cannot be used.
+        rearranged: The leaves, and the nodes that only rearrange one.
+    """
+
+    def __init__(self, graph: Graph, leaves: Mapping[int, int], facts: Facts) -> None:
+        self.structure = structure = graph.structure
+        self.leaves = leaves
+        self.slots: dict[Slot, UnitsByOutput] = {}
+        self.declined: dict[int, str] = {}
+        self._moves: dict[Edge, Move] = {}
+        self._paths: dict[tuple[int, tuple[Slot, ...]], list[Path] | None] = {}
+        self.sizes = {at: _numel(structure, (leaf, 0)) for at, leaf in leaves.items()}
 
         # The most candidates on a path from each node down to one of the leaves.
-        depth = dict.fromkeys(self.leaves.values(), 0)
+        depth = dict.fromkeys(leaves.values(), 0)
         self._near_leaves = list(depth)
-        for node in reversed(graph.nodes):
-            below = {
-                slot: depth[edge[0]]
-                for slot, edge in enumerate(graph.inputs[node])
-                if edge is not None and edge[0] in depth
-            }
-            if below:
-                self._add(node, [at for at, deep in below.items() if deep < _CANDIDATES_PER_PATH])
-                depth[node] = max(deep + ((node, at) in self.slots) for at, deep in below.items())
-                if depth[node] < _CANDIDATES_PER_PATH:
+        self.rearranged = rearranged = set(depth)
+        for node in reversed(structure.order):
+            deepest = -1
+            for slot, edge in enumerate(structure.inputs[node]):
+                if edge is not None and (deep := depth.get(edge[0])) is not None:
+                    if deep < _CANDIDATES_PER_PATH and self.admit(graph, (node, slot), facts):
+                        deep += bool(self.slots[node, slot][0].dims)
+                    deepest = max(deepest, deep)
+                    if edge[0] in rearranged and OPS[structure.names[node]].moves:
+                        rearranged.add(node)
+                        self._add_moves(graph, node, facts)
+            if deepest >= 0:
+                depth[node] = deepest
+                if deepest < _CANDIDATES_PER_PATH:
                     self._near_leaves.append(node)
 
-    def _add(self, node: Node, slots: list[int]) -> None:
-        graph = self.graph
-        if not slots or (rule := RULES.get(graph.names[node])) is None:
-            return
+    def admit(self, graph: Graph, slot: Slot, facts: Facts) -> bool:
+        """Make `slot` a candidate if its node's rule covers it."""
+        if slot not in self.slots and (units := self.units_at(graph, slot, facts)):
+            self.slots[slot] = units
+        return slot in self.slots
+
+    def units_at(self, graph: Graph, slot: Slot, facts: Facts) -> UnitsByOutput | None:
+        structure, node = self.structure, slot[0]
+        if (rule := OPS[structure.names[node]].rule) is None:
+            return None
         try:
-            site = Site(graph, node)
-            uses = {slot: use for slot in slots if (use := rule(site, slot)) is not None}
-            if not uses:
-                return
-            edges = [(node, 0), *(graph.edge_in((node, slot)) for slot in uses)]
-            outputs = [graph.outputs(producer)[number] for producer, number in edges]
-        except private.UnreadableNodeError as error:
-            self.declined[node] = str(error)
-            return
-        if not all(output.dtype.is_floating_point for output in outputs):
-            self.declined[node] = f"{node.name()} is complex"
-        elif any(number > 0 for number in graph.used_outputs(node)):
-            self.declined[node] = f"several outputs of {node.name()} are used"
-        elif has_node_hooks(node):
-            self.declined[node] = f"{node.name()} has a hook"
+            if (use := rule(Site(graph, node, facts), slot[1])) is None:
+                return None
+            units = units_of(structure, node, use)
+        except private.UnreadableNodeError:
+            self.declined[node] = "works on nested tensors, or is not as its rule expects"
+            return None
+        dtypes = structure.dtype((node, 0)), structure.dtype(structure.edge_in(slot))
+        if not all(dtype.is_floating_point for dtype in dtypes):
+            self.declined[node] = "is complex"
+        elif units is None:
+            self.declined[node] = "has several outputs in use"
         else:
-            for slot, use in uses.items():
-                view = site.shape if use.view is None else tuple(use.view)
-                self.slots[node, slot] = Candidate(site, use, Units(view, tuple(use.dims)))
+            return units
+        return None
 
-    def is_empty(self, slot: Slot) -> bool:
-        """Tell whether the site has no elements, as an expert to which nothing was routed."""
-        return math.prod(self.slots[slot].units.view) == 0
+    def _add_moves(self, graph: Graph, node: int, facts: Facts) -> None:
+        with contextlib.suppress(private.UnreadableNodeError):
+            site = Site(graph, node, facts)
+            for output in range(self.structure.output_count(node)):
+                if move := move_at(self.structure, site, (node, output)):
+                    self._moves[node, output] = move
 
-    def cuts(self, owned: Container[Slot]) -> dict[int, Cut]:
-        """Return the cut of each input that has one, by the input's position."""
-        covered: set[Node] = set()
+    def cuts(self, owned: Container[Slot], cut_off: Container[int] = ()) -> dict[int, Cut]:
+        """Return the cut of each input that has one, by position.
+
+        Nodes that are `cut_off` get no gradient, so their slots need not be owned.
+        """
+        structure, covered = self.structure, set[int]()
         for node in reversed(self._near_leaves):
-            if node not in self.graph.root_nodes and all(
-                slot in owned or slot[0] in covered for slot in self.graph.consumers[node]
-            ):
-                covered.add(node)
-        cuts = {at: self._cut(leaf, owned) for at, leaf in self.leaves.items() if leaf in covered}
-        return {at: cut for at, cut in cuts.items() if not self._counts_twice(cut)}
+            if node not in structure.root_nodes:
+                for slot in structure.consumers[node]:
+                    if not (slot in owned or slot[0] in covered or slot[0] in cut_off):
+                        break
+                else:
+                    covered.add(node)
+        cuts = {}
+        for at, leaf in self.leaves.items():
+            if leaf in covered:
+                slots, stretch = self.walk_up(leaf, owned, cut_off)
+                if (key := (leaf, tuple(slots))) not in self._paths:
+                    self._paths[key] = paths_to(structure, self._moves, leaf, slots)
+                if self._paths[key] is not None or not self._counts_twice(slots):
+                    cuts[at] = Cut(slots, stretch, self._paths[key])
+        return cuts
 
-    def size(self, cuts: dict[int, Cut]) -> int:
-        """Return how many columns of the Jacobian `cuts` serve, plus one for each input."""
-        return sum(self._sizes[at] + 1 for at in cuts)
+    def size(self, positions: Collection[int]) -> int:
+        """Return how many columns of the Jacobian those inputs have, plus one for each."""
+        return len(positions) + sum(map(self.sizes.__getitem__, positions))
 
-    def _cut(self, leaf: Node, owned: Container[Slot]) -> Cut:
+    def walk_up(
+        self, leaf: int, owned: Container[Slot], cut_off: Container[int]
+    ) -> tuple[list[Slot], list[int]]:
+        """Return the owned slots that are met first on the way up, and the nodes before them."""
         slots, nodes, seen = [], [leaf], {leaf}
         for node in nodes:
-            for slot in self.graph.consumers[node]:
+            for slot in self.structure.consumers[node]:
+                if slot[0] in cut_off:
+                    continue
                 if slot in owned:
                     slots.append(slot)
                 elif slot[0] not in seen:
                     seen.add(slot[0])
                     nodes.append(slot[0])
-        return Cut(slots, nodes[1:])
+        return slots, nodes[1:]
 
-    def _counts_twice(self, cut: Cut) -> bool:
+    def _counts_twice(self, slots: list[Slot]) -> bool:
         """Tell whether rows pushed down from one of the slots would pass through another."""
-        if not cut.stretch or len(cut.slots) == 1:
-            return False
-        below = self.graph.below(map(self.graph.edge_in, cut.slots))
-        return any(node in below for node, _ in cut.slots)
-
-    def obstacle(self, position: int, owned: Container[Slot]) -> str:
-        """Say why the input at `position` has no cut."""
-        if position not in self.leaves:
-            return "it is not a leaf"
-        graph, leaf = self.graph, self.leaves[position]
-        for node in (leaf, *self._cut(leaf, owned).stretch):
-            for slot in graph.consumers[node]:
-                consumer, name = slot[0], graph.names[slot[0]]
-                if slot in owned:
-                    continue
-                if slot in self.slots:
-                    return f"objectives share units at {name}"
-                if consumer in self.declined:
-                    return self.declined[consumer]
-                if not name.startswith(_PLUMBING):
-                    return f"no rule covers input {slot[1]} of {name}"
-        return "it reaches the outputs without meeting a batch"
+        below = self.structure.below(map(self.structure.edge_in, slots)) if slots[1:] else {}
+        return any(node in below for node, _ in slots)
 
 
-_PLUMBING = ("TBackward", "Transpose", "Permute", "View", "Unsqueeze", "Squeeze", "ToCopy", "Clone")
+def _numel(structure: Structure, edge: Edge) -> int:
+    return math.prod(structure.outputs(edge[0])[edge[1]][0] or ())

@@ -7,29 +7,31 @@ a saturating hook gives. Negative ones expose backward rules that treat the sign
 One weight is zero, and its units must then be exactly zero: that exposes a leak too faint for half
 precision, and a hook that counts the samples that have a gradient.
 
-Several contributions can add up to look like one: equal parts weighted -4 and 8 look like one
-weighted 2, and a tiny objective vanishes behind a large one. Such an accident does not produce a
-regular layout in which every objective has its place. Any other finding is therefore confirmed by
-a second set of passes with the magnitudes in reverse order.
+Two accidents remain. Several contributions can add up to look like one: equal parts weighted -4 and
+8 look like one weighted 2. That does not produce a regular layout in which every objective has its
+place, so any other finding is confirmed with the magnitudes in reverse order. And a small objective
+can hide behind a large one. So unless all are of about one size, a further pass makes them so, and
+the objectives that no weight can lift that far get a pass to themselves.
 """
 
 import functools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
-from .._linalg.products import at_least_float32
-from .arrangement import Owners, Units, regular_owners
+from .._graph.labels import NOBODY, SEVERAL, Labels
+from .._graph.structure import Edge
+from .._linalg.precision import at_least_float32, exact_arithmetic
+from .arrangement import Units
 
-View = tuple[Node, Units]
-Collect = Callable[[Node, Tensor], object]
+View = tuple[Edge, Units]
+Collect = Callable[[Edge, Tensor], object]
 
 _PRINT_LENGTH = 4
-_IDLE, _MIXED = -1, -2
+_ABOUT_ONE_SIZE = 3  # binary orders
 
 
 class _Code(NamedTuple):
@@ -41,73 +43,164 @@ class _Code(NamedTuple):
 
 
 def find_owners(
-    cotangents: dict[Node, Tensor],
+    cotangents: Mapping[Edge, Tensor],
     views: Collection[View],
     size: int,
     dtypes: Collection[torch.dtype],
     weighted_pass: Callable[[Tensor, Collect], object],
-) -> dict[View, Owners]:
+) -> dict[View, Labels]:
     """Return the owners in those `views` whose every unit belongs to at most one objective.
 
     Args:
-        cotangents: Each node's cotangent from the pass with weights of 1.
+        cotangents: From the pass with weights of 1.
         views: What to examine.
         size: The number of objectives in the pass.
-        dtypes: The precisions that occur in the graph.
+        dtypes: The precisions that gradients have on the way.
         weighted_pass: Runs a pass with the given weights, handing each cotangent to a callback.
     """
-    views = [view for view in views if view[0] in cotangents]
     if size == 1 or not views:
-        return dict.fromkeys(views, 1)
-    of_node: dict[Node, list[View]] = {}
-    for view in views:
-        of_node.setdefault(view[0], []).append(view)
+        return dict.fromkeys(views, Labels(1, range(1)))
+    probe = _Probe(cotangents, list(views), dtypes, weighted_pass)
+    owners = probe.decode(_code(size, *probe.exponents, reverse=False))
+    if not all(_run_of(part, size) and _has_everyone(part, size) for part in probe.likely(owners)):
+        again = probe.decode(_code(size, *probe.exponents, reverse=True))
+        probe.misfits[owners != again] = torch.inf
+    for weights in _equalising(probe.sizes(owners, size), probe.most_lift):
+        if probe.likely(owners):
+            probe.compare(probe.fingerprints(weights), weights[owners.clamp_min(0)], weights)
 
-    def fingerprints(run: Callable[[Collect], object]) -> Tensor:
-        found: dict[View, Tensor] = {}
-        run(lambda node, g: found.update((v, _fingerprint(g, v[1])) for v in of_node.get(node, ())))
-        device = cotangents[views[0][0]].device
-        parts = (
-            found[view] if view in found else torch.zeros(view[1].number, _PRINT_LENGTH)
-            for view in views
-        )
-        return torch.cat([part.to(device, torch.float64) for part in parts]).cpu()
-
-    unit = fingerprints(lambda collect: [collect(*item) for item in cotangents.items()])
-    norms = unit.norm(dim=1)
-    tolerance, floor = _noise(dtypes)
-    lowest, highest = _exponent_range(dtypes, norms)
-
-    def decode(code: _Code) -> Tensor:
-        number = torch.zeros(len(unit), dtype=torch.long)
-        idle = norms <= 16 * floor
-        fits = torch.ones_like(idle)
-        for digits in code.digits:
-            probe = fingerprints(functools.partial(weighted_pass, code.weights[digits]))
-            digit = _nearest((probe * unit).sum(1) / norms**2, code.weights)
-            weight = code.weights[digit]
-            error = (probe / weight[:, None] - unit).norm(dim=1)
-            silent = probe.norm(dim=1) <= 32 * floor * code.weights.abs().max().clamp_min(1)
-            allowed = tolerance * norms + floor / weight.abs().clamp_max(1)
-            scaled = torch.where(weight == 0, ~probe.any(1), error <= allowed)
-            fits &= torch.where(idle, silent, scaled)
-            number = number * len(code.weights) + digit
-        return torch.where(fits, torch.where(idle, _IDLE, code.members[number]), _MIXED)
-
-    counts = [units.number for _, units in views]
-    owners = decode(_code(size, lowest, highest, reverse=False))
-    candidates = [part for part in owners.split(counts) if part.min() != _MIXED]
-    if not all(_stride_of(part, size) and _has_everyone(part, size) for part in candidates):
-        again = decode(_code(size, lowest, highest, reverse=True))
-        owners = torch.where(owners == again, owners, _MIXED)
-
-    found: dict[View, Owners] = {}
-    for view, part, sizes in zip(views, owners.split(counts), norms.split(counts), strict=True):
+    tolerance, found = probe.tolerance(size), {}
+    for view, part, misfits, norms in zip(
+        views, *map(probe.by_view, (owners, probe.misfits, probe.norms)), strict=True
+    ):
         # Units too faint to read may be left out only if they are negligible beside the others.
-        faint = (sizes * (part == _IDLE)).max()
-        if part.min() != _MIXED and faint <= tolerance * sizes.max():
-            found[view] = _stride_of(part, size) or part
+        faint = (norms * (part == NOBODY)).max()
+        if misfits.max() <= tolerance and faint <= tolerance * norms.max():
+            run = _run_of(part, size)
+            found[view] = Labels(run, range(size)) if run else Labels(1, part)
     return found
+
+
+class _Probe:
+    """The passes of one measurement. All is on the CPU, with an entry for each unit of each view.
+
+    Attributes:
+        norms: The size of each unit in the pass with weights of 1.
+        misfits: How far each unit has strayed from its owner's weight, relative to its size.
+    """
+
+    def __init__(
+        self,
+        cotangents: Mapping[Edge, Tensor],
+        views: list[View],
+        dtypes: Collection[torch.dtype],
+        weighted_pass: Callable[[Tensor, Collect], object],
+    ) -> None:
+        self._views, self._weighted_pass = views, weighted_pass
+        self._device = cotangents[views[0][0]].device
+        self._unit = self._gathered(lambda collect: [collect(*item) for item in cotangents.items()])
+        self.norms = self._unit.norm(dim=1)
+        self.misfits = torch.zeros_like(self.norms)
+
+        # A cast to 8 bits either scales exactly or fails outright, so it loosens nothing.
+        limits = [
+            torch.finfo(d)
+            for d in {torch.float64, *dtypes}
+            if d.itemsize > 1 and (d.is_floating_point or d.is_complex)
+        ]
+        self._exact = 16 * max(min(info.eps, 2.0**-23) for info in limits)
+        self._loose = max(4 * info.eps if info.bits == 16 else info.eps**0.5 for info in limits)
+        # The square of a float64 fingerprint must not underflow either.
+        self._floor = max(1e-150, *(4 * info.tiny for info in limits))
+        self.exponents, self.most_lift = (1, 64), 64
+        if torch.float16 in dtypes:  # It has no room, and a loss scale has pushed it to the edge.
+            self._exact, self._floor, self.most_lift = (
+                4 * torch.finfo(torch.float16).eps,
+                2.0**-23,
+                6,
+            )
+            self.exponents = (1, 2) if self.norms.max() < 2**6 else (-2, -1)
+        self._idle = self.norms <= 16 * self._floor
+
+    def by_view(self, values: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(values, [units.number for _, units in self._views])
+
+    def likely(self, owners: Tensor) -> list[Tensor]:
+        """Return the owners in each view that has not been ruled out."""
+        pairs = zip(self.by_view(owners), self.by_view(self.misfits), strict=True)
+        return [part for part, misfits in pairs if misfits.max() <= self._loose]
+
+    def fingerprints(self, weights: Tensor) -> Tensor:
+        return self._gathered(functools.partial(self._weighted_pass, weights))
+
+    def _gathered(self, run: Callable[[Collect], object]) -> Tensor:
+        of_edge: dict[Edge, list[View]] = {}
+        for view in self._views:
+            of_edge.setdefault(view[0], []).append(view)
+        found: dict[View, Tensor] = {}
+        run(lambda edge, g: found.update((v, _fingerprint(g, v[1])) for v in of_edge.get(edge, ())))
+        parts = (
+            found[view].to(self._device, torch.float64)
+            if view in found
+            else torch.zeros(
+                view[1].number, _PRINT_LENGTH, dtype=torch.float64, device=self._device
+            )
+            for view in self._views
+        )
+        return torch.cat(list(parts)).cpu()
+
+    def decode(self, code: _Code) -> Tensor:
+        """Run the passes of `code`, and return the owner that each unit's ratios spell."""
+        number = torch.zeros_like(self.norms, dtype=torch.long)
+        for digits in code.digits:
+            prints = self.fingerprints(code.weights[digits])
+            digit = _nearest((prints * self._unit).sum(1) / self.norms**2, code.weights)
+            self.compare(prints, code.weights[digit], code.weights)
+            number = number * len(code.weights) + digit
+        owners = code.members[number].masked_fill_(self._idle, NOBODY)
+        self.misfits[owners == SEVERAL] = torch.inf
+        return owners
+
+    def compare(self, prints: Tensor, expected: Tensor, weights: Tensor) -> None:
+        """Raise `misfits` by how far each unit is from having been scaled by `expected`."""
+        error = (prints / expected[:, None] - self._unit).norm(dim=1)
+        misfit = (error - self._floor / expected.abs().clamp_max(1)) / self.norms
+        silent = prints.norm(dim=1) <= 32 * self._floor * weights.abs().max().clamp_min(1)
+        is_quiet = torch.where(self._idle, silent, ~prints.any(1))
+        misfit = misfit.where(~self._idle & (expected != 0), (~is_quiet).double() * 2)
+        self.misfits = self.misfits.maximum(misfit.nan_to_num(2))
+
+    def sizes(self, owners: Tensor, size: int) -> Tensor:
+        """Return the binary order of each objective beside the largest, where it is weakest."""
+        orders = self.norms.new_full((size + 2,), torch.inf)
+        for part, norms, misfits in zip(
+            *map(self.by_view, (owners, self.norms, self.misfits)), strict=True
+        ):
+            if misfits.max() <= self._loose:
+                largest = norms.new_zeros(size + 2).scatter_reduce_(0, part + 2, norms, "amax")
+                orders = orders.minimum(
+                    (largest / norms.max()).log2().where(largest > 0, torch.inf)
+                )
+        return torch.nan_to_num(orders[2:].ceil(), posinf=-torch.inf)
+
+    def tolerance(self, size: int) -> float:
+        """Return the misfit to allow: rounding, and what unordered additions are seen to add."""
+        worst = [float(misfits.max()) for misfits in self.by_view(self.misfits)]
+        if not any(self._exact < misfit <= self._loose for misfit in worst):
+            return self._exact
+        again = self.fingerprints(self.norms.new_ones(size))
+        noise = ((again - self._unit).norm(dim=1) / self.norms)[~self._idle].nan_to_num().max()
+        return min(self._loose, max(self._exact, 8 * float(noise)))
+
+
+def _equalising(orders: Tensor, most: int) -> Iterator[Tensor]:
+    """Yield weights that lift the objectives to one size, until each has been among the largest."""
+    active = torch.ones_like(orders, dtype=torch.bool)
+    while active.any():
+        lifts = (orders[active].max() - orders).nan_to_num(0, posinf=torch.inf)
+        if not active.all() or lifts[lifts.isfinite()].max() > _ABOUT_ONE_SIZE:
+            yield (2 ** lifts.clamp(0, most)) * active
+        active &= lifts > most
 
 
 def _fingerprint(cotangent: Tensor, units: Units) -> Tensor:
@@ -115,30 +208,15 @@ def _fingerprint(cotangent: Tensor, units: Units) -> Tensor:
     rows = units.first(cotangent.reshape(units.view)).reshape(units.number, -1)
     width, dtype = rows.shape[1], at_least_float32(rows.dtype)
     directions = _directions(1 << (width - 1).bit_length(), dtype, rows.device)
-    return (directions[:, :width] @ rows.to(dtype).T).T
+    with exact_arithmetic([rows]):
+        return (directions[:, :width] @ rows.to(dtype).T).T
 
 
 @functools.lru_cache(maxsize=64)
 def _directions(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    normal = torch.randn(_PRINT_LENGTH, width, generator=torch.Generator().manual_seed(width))
+    generator = torch.Generator("cpu").manual_seed(width)
+    normal = torch.randn(_PRINT_LENGTH, width, generator=generator, device="cpu")
     return (normal / math.sqrt(_PRINT_LENGTH * width)).to(device, dtype)
-
-
-def _noise(dtypes: Collection[torch.dtype]) -> tuple[float, float]:
-    """Return the relative error from unordered additions, and the absolute one from underflow."""
-    limits = [torch.finfo(dtype) for dtype in dtypes]
-    tolerance = max((4 if info.bits <= 16 else 16) * info.eps for info in limits)
-    if torch.float16 in dtypes:
-        return tolerance, 2.0**-23
-    # The square of a float64 fingerprint must not underflow either.
-    return tolerance, max(1e-150, *(4 * info.tiny for info in limits))
-
-
-def _exponent_range(dtypes: Collection[torch.dtype], norms: Tensor) -> tuple[int, int]:
-    if torch.float16 not in dtypes:
-        return 1, 64
-    # float16 has no room to spare, and a loss scale has already pushed it towards overflow.
-    return (1, 2) if norms.max() < 2**6 else (-2, -1)
 
 
 @functools.lru_cache(maxsize=32)
@@ -148,7 +226,7 @@ def _code(size: int, lowest: int, highest: int, *, reverse: bool) -> _Code:
     while (2 * levels) ** passes < size:
         passes += 1
     base = next(base for base in range(2, 2 * levels + 1) if base**passes >= size)
-    order = torch.arange(base)
+    order = torch.arange(base, device="cpu")
     # Digits have magnitudes of their own if there is room; otherwise two share one, with each sign.
     level = order * (levels - 1) // (base - 1) if base <= levels else order // 2
     exponents = highest - level if reverse else lowest + level
@@ -156,10 +234,10 @@ def _code(size: int, lowest: int, highest: int, *, reverse: bool) -> _Code:
     weights[-1 if reverse else 0] = 0
 
     # A shuffle keeps neighbouring samples from having related weights.
-    numbers = torch.randperm(size, generator=torch.Generator().manual_seed(size))
+    numbers = torch.randperm(size, generator=torch.Generator("cpu").manual_seed(size), device="cpu")
     digits = torch.stack([numbers // base**power % base for power in reversed(range(passes))])
-    members = torch.full((base**passes,), _MIXED)
-    members[numbers] = torch.arange(size)
+    members = numbers.new_full((base**passes,), SEVERAL)
+    members[numbers] = torch.arange(size, device="cpu")
     return _Code(weights, digits, members)
 
 
@@ -170,16 +248,16 @@ def _nearest(ratios: Tensor, weights: Tensor) -> Tensor:
 
 
 def _has_everyone(owners: Tensor, size: int) -> bool:
-    return bool((owners - _IDLE).bincount(minlength=size + 1)[1:].all())
+    return bool((owners - NOBODY).bincount(minlength=size + 1)[1:].all())
 
 
-def _stride_of(owners: Tensor, size: int) -> int | None:
+def _run_of(owners: Tensor, size: int) -> int | None:
     """Return k if `unit // k % size` owns each unit that has an owner."""
     each, remainder = divmod(len(owners), size)
     if remainder:
         return None
-    idle = owners == _IDLE
-    for stride in (each, *(k for k in range(1, each // 2 + 1) if each % k == 0)):
-        if (idle | (owners == regular_owners(len(owners), size, stride))).all():
-            return stride
+    idle = owners == NOBODY
+    for run in (each, *(k for k in range(1, each // 2 + 1) if each % k == 0)):
+        if (idle | (owners == Labels(run, range(size)).first(len(owners)))).all():
+            return run
     return None

@@ -1,193 +1,253 @@
-"""Ownership proved from the shapes and arguments of nodes whose backward is known.
+"""Ownership proved by carrying the objectives' labels down the graph, as the table of ops says.
 
-A cotangent has *stride* k if its flat element `e` can only hold a contribution of member
-`e // k % size` of a group of objectives. The seeds have such a stride, and each known node passes
-it on to an input if the dimensions that number the objectives go through it unchanged.
+Where all objectives meet in a few numbers, such as a penalty that is added to every loss, the proof
+stops. Those numbers are a *shared scalar*: they get a backward pass of their own.
 """
 
-import contextlib
 import enum
+import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
-
-from torch.autograd.graph import Node
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from .. import _torch_private as private
-from .._graph.graph import Edge, Graph
+from .._graph import labels as algebra
+from .._graph.graph import Graph
+from .._graph.labels import UNREACHED, Labels
 from .._graph.objectives import FEW, Group
+from .._graph.ops import OPS, Op
+from .._graph.site import Facts, Link, Site
+from .._graph.structure import Edge, Slot
+from .cuts import Candidates, UnitsByOutput
+
+_MOST_SHARED_SCALARS = 4096
 
 
-class Unproved(enum.Enum):
-    SHARED = "objectives meet there, unless the data keeps them apart"
-    UNKNOWN = "a node above it is not one whose structure is known"
+class Mixing(enum.IntEnum):
+    """How sure it is that objectives meet."""
+
+    UNKNOWN = 0  # a node is not in the table
+    LIKELY = 1  # they do, unless zeros in the data keep them apart
+    CERTAIN = 2
 
 
-Stride = int | Unproved
+class Mixed(NamedTuple):
+    """The lack of labels.
 
-# (read a saved argument, slot, output's ndim, input's ndim) -> for each dimension of the output,
-# the dimension of the input that it is, or None. Only dimensions of equal size count.
-Saved = Callable[[str], Any]
-Passage = Callable[[Saved, int, int, int], Sequence[int | None]]
+    Attributes:
+        node: What is to blame: its op, or with `by_uses` that several objectives use its output.
+        refinable: Whether following slices, indices and masks closely might give labels after all.
+    """
 
-
-def prove(graph: Graph, group: Group, nodes: set[Node]) -> dict[Edge, Stride]:
-    """Return the stride of each cotangent that `group` sends through `nodes`."""
-    size = len(group.members)
-    strides: dict[Node, dict[int, Stride]] = {}
-
-    def arrive(edge: Edge, stride: Stride) -> None:
-        known = strides.setdefault(edge[0], {}).setdefault(edge[1], stride)
-        if known != stride and known is not Unproved.SHARED:
-            unknown = stride is not Unproved.SHARED and Unproved.UNKNOWN in (known, stride)
-            strides[edge[0]][edge[1]] = Unproved.UNKNOWN if unknown else Unproved.SHARED
-
-    for position, seed in group.strides.items():
-        unproved = Unproved.SHARED if size <= FEW else Unproved.UNKNOWN
-        arrive(graph.roots[position], seed or unproved)
-    for node in graph.nodes:
-        if node in nodes and node in strides:
-            for slot, edge in enumerate(graph.inputs[node]):
-                if edge is not None and edge[0] in nodes:
-                    for number, stride in strides[node].items():
-                        arrive(edge, _pass_on(graph, (node, number), slot, stride, size))
-    return {(node, at): stride for node, all_ in strides.items() for at, stride in all_.items()}
+    mixing: Mixing
+    node: int
+    by_uses: bool = False
+    refinable: bool = False
 
 
-def _pass_on(graph: Graph, output: Edge, slot: int, stride: Stride, size: int) -> Stride:
-    node, number = output
-    name = graph.names[node]
-    if isinstance(stride, Unproved) or name in _RESHAPES or size == 1:
-        return stride
-    if name not in _PASSAGES or (number > 0 and name not in _SPLITS):
-        return Unproved.UNKNOWN
-    try:
-        above, below = graph.shape(output), graph.shape(graph.edge_in((node, slot)))
-        dims = _PASSAGES[name](lambda key: private.saved(node, key), slot, len(above), len(below))
-    except private.UnreadableNodeError:
-        return Unproved.UNKNOWN
-    return move_stride(stride, size, above, below, dims)
+def severity(mixed: Mixed) -> tuple[bool, Mixing]:
+    return not mixed.refinable and mixed.mixing > Mixing.UNKNOWN, mixed.mixing
 
 
-def move_stride(
-    stride: int, size: int, source: Sequence[int], target: Sequence[int], dims: Sequence[int | None]
-) -> Stride:
-    """Return the stride in shape `target`, whose dimension `dims[d]` is dimension d of `source`."""
-    if size == 1:
-        return 1
-    period, step, moved = stride * size, 1, None
-    for dim in reversed(range(len(source))):
-        span = step * source[dim]
-        if source[dim] > 1 and span > stride and step < period:
-            to = dims[dim] if dim < len(dims) else None
-            if to is None or not 0 <= to < len(target) or target[to] != source[dim]:
-                return Unproved.SHARED
-            # The objectives' dimensions must be whole multiples of the pattern, and stay adjacent.
-            here, remainder = divmod(stride * math.prod(target[to + 1 :]), step)
-            misaligned = (step < stride and stride % step) or (span > period and span % period)
-            if misaligned or remainder or moved not in (None, here):
-                return Unproved.UNKNOWN
-            moved = here
-        step = span
-    return moved or Unproved.SHARED
+Verdict = Labels | Mixed
+Arrived = dict[int, dict[int, Verdict]]
+"""What has reached each output of each node."""
 
 
-def unflattened_shape(graph: Graph, shape: Sequence[int]) -> tuple[int, ...]:
-    """Return the shape that the first output had before it was flattened or concatenated."""
-    node = graph.roots[0][0]
-    if len(shape) == 1 and (graph.names[node] in _RESHAPES or graph.names[node] == "CatBackward0"):
-        with contextlib.suppress(private.UnreadableNodeError):
-            parts = [graph.shape(edge) for edge in graph.inputs[node] if edge is not None]
-            if len(set(parts)) == 1 and len(parts) * math.prod(parts[0]) == shape[0]:
-                return (len(parts), *parts[0])
-    return tuple(shape)
+class Proof(NamedTuple):
+    """What one group's labels show.
+
+    Attributes:
+        verdicts: For each candidate slot that the group reaches, the owners of its units.
+        shared: The shared scalars, each with the units at its uses.
+    """
+
+    verdicts: dict[Slot, Verdict]
+    shared: dict[Edge, dict[Slot, UnitsByOutput]]
 
 
-def _aligned(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    return range(input_ndim - ndim, input_ndim)
+class Prover:
+    """Proofs about one graph.
 
+    Unless `closely`, it reads no tensor, and takes an objective that owns part of a cotangent to
+    own all of it. Its results then hold for every graph of this structure that matches `facts`.
+    """
 
-def _first_input(count: Callable[[Saved, int], int]) -> Passage:
-    """The first `count(saved, ndim)` dimensions pass to the first input."""
-    return lambda saved, slot, ndim, _: range(count(saved, ndim)) if slot == 0 else ()
+    def __init__(
+        self, graph: Graph, candidates: Candidates, facts: Facts, m: int, *, closely: bool
+    ) -> None:
+        self._graph, self._structure = graph, graph.structure
+        self._candidates, self._facts, self._closely = candidates, facts, closely
+        self._nodes = graph.structure.above(tuple(candidates.leaves.values()))
+        self._site = functools.cache(functools.partial(Site, graph, facts=facts))
+        self._was_coarse = False
+        self._most_shared = max(m > 2, (m - 1) // 4)  # elements
 
+    def prove(self, group: Group, shared: Collection[Edge] | None) -> Proof:
+        """Stop at the `shared` edges and at any more that are found; at none if that is None."""
+        structure, self._was_coarse = self._structure, False
+        arrived: Arrived = {}
+        slots = dict(self._candidates.slots)
+        found: dict[Edge, dict[Slot, UnitsByOutput]] = {}
 
-def _fixed(*per_slot: Sequence[int | None]) -> Passage:
-    return lambda saved, slot, *_: per_slot[slot] if slot < len(per_slot) else ()
+        def arrive(edge: Edge, verdict: Verdict) -> None:
+            outputs = arrived.setdefault(edge[0], {})
+            known = outputs.setdefault(edge[1], verdict)
+            if known is not verdict:
+                outputs[edge[1]] = self._merged(
+                    known, verdict, edge[0], structure.outputs(edge[0])[edge[1]][0]
+                )
 
+        for position, labels in group.labels.items():
+            root = structure.roots[position]
+            arrive(root, labels or Mixed(Mixing(len(group.members) <= FEW), root[0]))
+        for node in structure.order:
+            if node not in arrived or node not in self._nodes:
+                continue
+            for output, verdict in list(arrived[node].items()):
+                edge = node, output
+                if shared is not None and (
+                    edge in shared
+                    or (type(verdict) is Mixed and self._can_share(edge, found, arrived))
+                ):
+                    found[edge] = self._uses_of(edge) or {}
+                    slots.update(found[edge])
+                    del arrived[node][output]
+                    continue
+                for slot, below in enumerate(structure.inputs[node]):
+                    if below is not None and below[0] in self._nodes:
+                        passed = (
+                            verdict
+                            if isinstance(verdict, Mixed)
+                            else self._pass_on(edge, slot, below, verdict)
+                        )
+                        if passed is not None:
+                            arrive(below, passed)
+        verdicts = {}
+        for (node, slot), units in slots.items():
+            if (owners := self._owners(node, units, arrived.get(node, {}))) is not None:
+                verdicts[node, slot] = owners
+        return Proof(verdicts, found)
 
-def _all_but_dim(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    return [None if dim == saved("dim") % ndim else dim for dim in range(ndim)]
+    def _pass_on(self, edge: Edge, slot: int, below: Edge, labels: Labels) -> Verdict | None:
+        """Return what the input in `slot` gets from one output; None if it gets only zeros."""
+        structure, node = self._structure, edge[0]
+        op = OPS[structure.names[node]]
+        try:
+            shape, target = structure.shape(edge), structure.shape(below)
+            if 0 in target or 0 in shape:
+                return None
+            if op.moves == "reshape":
+                return labels
+            if edge[1] and not op.every_output:
+                op = Op()
+            is_whole = len(labels.table) == 1 and (op.declared or node not in structure.foreign)
+            if is_whole and not (op.route and self._closely):
+                self._was_coarse |= op.route is not None
+                return labels
+            link = Link(self._site(node), edge[1], slot, shape, target)
+            passed = labels if is_whole else None
+            if op.passage and not is_whole:
+                passed = algebra.carried(labels, shape, target, self._dims(op, link, node))
+            if op.route and (passed is None or (self._closely and labels.has_one_owner)):
+                if op.reads_data and not self._closely:
+                    return Mixed(Mixing.LIKELY, node, refinable=True)
+                if (grid := op.route(link, algebra.to_grid(labels, shape))) is not None:
+                    passed = algebra.from_grid(grid, target)
+                    if passed and isinstance(passed.table, range) and passed == UNREACHED:
+                        return None
+                    return passed or Mixed(Mixing.CERTAIN, node)
+        except (private.UnreadableNodeError, algebra.TooManyLabelsError):
+            return Mixed(Mixing.UNKNOWN, node)
+        if passed is not None:
+            return passed
+        if op.passage is None:
+            return Mixed(Mixing.UNKNOWN, node)
+        return Mixed(Mixing.CERTAIN if op.mixes else Mixing.LIKELY, node)
 
+    def _dims(self, op: Op, link: Link, node: int) -> Sequence[int | None]:
+        passage = op.passage
+        assert passage is not None
+        dims = list(passage(link))
+        if op.declared:
+            place = link[1:]
+            self._facts.checks.append(
+                lambda graph: list(passage(Link(Site(graph, node), *place))) == dims
+            )
+        return dims
 
-def _reduced(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    if ndim == input_ndim:  # keepdim: the sizes tell
-        return range(ndim)
-    dims = saved("dim")
-    gone = {dim % input_ndim for dim in ((dims,) if isinstance(dims, int) else dims)}
-    return [dim for dim in range(input_ndim) if dim not in gone]
+    def _merged(self, a: Verdict, b: Verdict, node: int, shape: Sequence[int] | None) -> Verdict:
+        if isinstance(a, Mixed) or isinstance(b, Mixed):
+            return max((v for v in (a, b) if isinstance(v, Mixed)), key=severity)
+        try:
+            if shape is not None:
+                mixed = Mixed(Mixing.CERTAIN, node, by_uses=True, refinable=self._was_coarse)
+                return algebra.merged(a, b, shape) or mixed
+        except algebra.TooManyLabelsError:
+            pass
+        return Mixed(Mixing.UNKNOWN, node)
 
+    def _owners(
+        self, node: int, units: UnitsByOutput, outputs: dict[int, Verdict]
+    ) -> Verdict | None:
+        owners: Verdict | None = None
+        for output, verdict in outputs.items():
+            view, dims = units[output]
+            if 0 in view:
+                continue
+            shape = [view[dim] for dim in dims]
+            if isinstance(verdict, Labels):
+                kept = [dims.index(dim) if dim in dims else None for dim in range(len(view))]
+                try:
+                    labels = algebra.carried(verdict, view, shape, kept)
+                    verdict = labels or Mixed(Mixing.CERTAIN, node, by_uses=True)
+                except algebra.TooManyLabelsError:
+                    verdict = Mixed(Mixing.UNKNOWN, node)
+            owners = (
+                verdict
+                if owners is None
+                else self._merged(owners, verdict, node, [math.prod(shape)])
+            )
+        return owners
 
-def _stacked(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    new = saved("dim") % ndim
-    return [*range(new), None, *range(new, input_ndim)]
+    def _can_share(self, edge: Edge, found: Collection[Edge], arrived: Arrived) -> bool:
+        """Tell whether `edge` is a few numbers that depend on many, with owners at each use."""
+        structure = self._structure
+        shape = structure.outputs(edge[0])[edge[1]][0]
+        if (
+            shape is None
+            or (size := math.prod(shape)) > self._most_shared
+            or edge[0] in structure.root_nodes
+        ):
+            return False
+        # Scalars that enter the objectives alike, as a penalty for each weight does, share a pass.
+        sizes = (math.prod(structure.shape(other)) for other in found)
+        is_over = size > 1 and size + sum(sizes) > self._most_shared
+        if is_over or len(found) >= _MOST_SHARED_SCALARS:
+            return False
+        if self._largest_leaf[edge[0]] <= size or (uses := self._uses_of(edge)) is None:
+            return False
+        owners = (
+            self._owners(node, units, arrived.get(node, {})) for (node, _), units in uses.items()
+        )
+        return not any(isinstance(verdict, Mixed) for verdict in owners)
 
+    def _uses_of(self, edge: Edge) -> dict[Slot, UnitsByOutput] | None:
+        structure, uses = self._structure, {}
+        for slot in structure.consumers[edge[0]]:
+            units = self._candidates.units_at(self._graph, slot, self._facts)
+            if units is None or structure.edge_in(slot) != edge:
+                return None
+            uses[slot] = units
+        return uses
 
-def _transposed(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    first, second = saved("dim0") % ndim, saved("dim1") % ndim
-    return [{first: second, second: first}.get(dim, dim) for dim in range(ndim)]
-
-
-def _affine(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    return (_aligned(saved, slot, ndim, input_ndim), [0], [None, 1])[slot]
-
-
-def _batch_norm(saved: Saved, slot: int, ndim: int, input_ndim: int) -> Sequence[int | None]:
-    if slot > 0:
-        return [None, 0]
-    return [None, 1] if saved("training") else range(ndim)
-
-
-def _named(names: str) -> list[str]:
-    """Spell out node names: `Relu` is `ReluBackward0`, and `Mul:1` is `MulBackward1`."""
-    parts = (name.partition(":") for name in names.split())
-    return [f"{operation}Backward{overload or 0}" for operation, _, overload in parts]
-
-
-_RESHAPES = set(_named("View UnsafeView ReshapeAlias Unsqueeze Squeeze Squeeze:1 Squeeze:2"))
-_SPLITS = _named("Split SplitWithSizes Unbind")
-_ELEMENTWISE = """
-    Abs Add Add:1 Alias BinaryCrossEntropy BinaryCrossEntropyWithLogits Clamp Clamp:1 ClampMax
-    ClampMin Clone Cos Div Div:1 Elu Elu:1 Erf Exp Expand Expm1 Gelu Hardsigmoid Hardswish Hardtanh
-    HuberLoss LeakyRelu LeakyRelu:1 Log Log1P LogSigmoid MaskedFill Maximum Minimum Mish MseLoss Mul
-    Mul:1 NativeDropout Neg Pow Pow:1 Pow:2 PreluKernel Reciprocal Relu Rsqrt Rsub Rsub:1 Sigmoid
-    SigmoidBackward Silu Sin SmoothL1Loss Softplus Sqrt Sub Sub:1 Tanh TanhBackward Threshold
-    ThresholdBackward ToCopy Where
-"""
-_ATTENTION = """
-    ScaledDotProductFlashAttentionForCpu ScaledDotProductFlashAttention
-    ScaledDotProductEfficientAttention ScaledDotProductCudnnAttention
-"""
-_TABLE: dict[str, Passage] = {
-    _ELEMENTWISE: _aligned,
-    "Slice Split SplitWithSizes Cat": _aligned,  # a dimension that keeps its size is untouched
-    "Softmax LogSoftmax SafeSoftmax Cumsum Gather": _all_but_dim,
-    "Sum:1 Mean:1 Logsumexp LinalgVectorNorm Amax Amin Max Min Select Unbind": _reduced,
-    "Stack": _stacked,
-    "T": lambda saved, slot, ndim, _: range(ndim)[::-1],
-    "Transpose": _transposed,
-    "Permute": lambda saved, slot, ndim, _: [dim % ndim for dim in saved("dims")],
-    "Mm": _fixed([0], [None, 1]),
-    "Bmm": _fixed([0, 1], [0, None, 2]),
-    "Addmm": _affine,
-    "Mv Convolution NativeGroupNorm NllLoss": _fixed([0]),
-    "NllLoss2D": _fixed([0, 2, 3]),
-    "Embedding": _fixed(),
-    _ATTENTION: _fixed([0, 1], [0, 1], [0, 1]),
-    "NativeBatchNorm CudnnBatchNorm": _batch_norm,
-    "NativeLayerNorm FusedRmsNorm": _first_input(lambda s, n: n - len(s("normalized_shape"))),
-    "ConstantPadNd": _first_input(lambda saved, ndim: ndim - len(saved("pad")) // 2),
-    "MaxPool2DWithIndices AvgPool2D AdaptiveAvgPool2D": _first_input(lambda _, ndim: ndim - 2),
-    "MaxPool3DWithIndices AvgPool3D AdaptiveAvgPool3D": _first_input(lambda _, ndim: ndim - 3),
-}
-_PASSAGES = {name: passage for names, passage in _TABLE.items() for name in _named(names)}
+    @functools.cached_property
+    def _largest_leaf(self) -> list[int]:
+        structure, candidates = self._structure, self._candidates
+        largest = [0] * len(structure.names)
+        for at, leaf in candidates.leaves.items():
+            largest[leaf] = candidates.sizes[at]
+        for node in reversed(structure.order):
+            for consumer, _ in structure.consumers[node]:
+                largest[consumer] = max(largest[consumer], largest[node])
+        return largest

@@ -1,4 +1,4 @@
-"""Choosing how to group the objectives, and learning who owns each unit at each site.
+"""Getting the cotangents at the sites, with their owners.
 
 Ownership is proved from the graph where every node is a known one and no hook interferes, which
 takes one backward pass per group. Otherwise it is measured, which takes at least one more.
@@ -6,171 +6,148 @@ takes one backward pass per group. Otherwise it is measured, which takes at leas
 
 import contextlib
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from .. import _torch_private as private
-from .._graph.graph import Slot, is_plain
-from .._graph.objectives import FEW, Group, Objectives
-from .._graph.sweep import sweep
-from .arrangement import Owners
-from .cuts import Candidates, Cut
-from .probe import Collect, find_owners
-from .proof import Stride, Unproved, move_stride, prove, unflattened_shape
+from .._graph import labels as algebra
+from .._graph.graph import is_plain
+from .._graph.labels import Labels
+from .._graph.objectives import Group, Objectives
+from .._graph.passes import Passes, Request
+from .._graph.structure import Edge, Slot
+from .analysis import Analysis, Ownership
+from .cuts import UnitsByOutput
+from .probe import find_owners
+
+Cotangents = dict[int, dict[int, dict[int, Tensor]]]
+"""By node, by group, and by output."""
 
 
-@dataclass
-class Survey:
-    """What is known at the sites.
-
-    Attributes:
-        owners: For each owned slot, the owners within each group that reaches it.
-        cotangents: For each node, the cotangent of each group that reaches it.
-        evidence: How ownership was established, in words.
-    """
-
-    groups: list[Group] = field(default_factory=list)
-    owners: dict[Slot, dict[int, Owners]] = field(default_factory=dict)
-    cotangents: dict[Node, dict[int, Tensor]] = field(default_factory=dict)
-    cuts: dict[int, Cut] = field(default_factory=dict)
-    evidence: str = ""
+class Survey(NamedTuple):
+    ownership: Ownership
+    cotangents: Cotangents
 
 
-def survey(objectives: Objectives, candidates: Candidates) -> Survey:
+def survey(
+    request: Request, objectives: Objectives, analysis: Analysis, *, measure: bool
+) -> Survey:
     """Return the survey that serves most of the Jacobian's columns."""
-    attainable = candidates.size(candidates.cuts(candidates.slots))
-    if not attainable:
-        return Survey()
-
-    proved, prospects = Survey(), []
-    for groups in objectives.partitions(
-        unflattened_shape(candidates.graph, objectives.outputs[0].shape)
-    ):
-        strides = _proved_strides(candidates, groups)
-        owners: dict[Slot, dict[int, Owners]] = {}
-        for slot, found in strides.items():
-            known: dict[int, Owners] = {at: k for at, k in found.items() if isinstance(k, int)}
-            if len(known) == len(found):
-                owners[slot] = known
-        cuts = candidates.cuts(owners)
-        if candidates.size(cuts) > candidates.size(proved.cuts):
-            proved = Survey(groups, owners, {}, cuts, "proved")
-        if candidates.size(cuts) == attainable:
-            prospects = [(attainable, groups)]
-            break
-        possible = {
-            slot for slot, found in strides.items() if Unproved.SHARED not in found.values()
-        }
-        prospects.append((candidates.size(candidates.cuts(possible)), groups))
-
-    # A mask or an index may keep apart objectives that seem to meet, so measure if they are many.
-    hope = attainable if objectives.count > FEW else max(size for size, _ in prospects)
-    if candidates.size(proved.cuts) >= hope and _collect_unhooked(objectives, candidates, proved):
-        return proved
-
-    best = Survey()
-    for _, groups in sorted(prospects, key=lambda prospect: -prospect[0]):
-        best = _measure(objectives, candidates, groups, to_beat=best)
-        if candidates.size(best.cuts) >= 0.9 * hope:
-            break
-    return best
+    proved, best = analysis.proved, Survey(Ownership(analysis.candidates), {})
+    groupings = sorted(analysis.groupings, key=lambda grouping: -grouping.measurable)
+    reach = groupings[0].measurable if groupings and measure else 0
+    if proved.size >= reach and (found := _by_proof(request, objectives, proved)):
+        return found
+    for grouping in groupings if measure else ():
+        if grouping.measurable > best.ownership.size < 0.9 * reach:
+            best = _by_measuring(request, objectives, grouping.proved, to_beat=best)
+    is_untried = best.ownership.size < proved.size < reach
+    return (is_untried and _by_proof(request, objectives, proved)) or best
 
 
-def _proved_strides(candidates: Candidates, groups: list[Group]) -> dict[Slot, dict[int, Stride]]:
-    """Return the stride of each candidate's units, within each group that reaches it."""
-    graph = candidates.graph
-    sites = {node for node, _ in candidates.slots}
-    nodes = graph.above(sites) | sites
-    strides: dict[Slot, dict[int, Stride]] = {slot: {} for slot in candidates.slots}
-    previous: dict[Slot, Stride] = {}
-    for at, group in enumerate(groups):
-        if at == 0 or group.strides != groups[at - 1].strides:
-            edges, previous = prove(graph, group, nodes), {}
-            for slot, (_, _, (view, dims)) in candidates.slots.items():
-                stride = edges.get((slot[0], 0))
-                if isinstance(stride, int):
-                    kept = [dims.index(dim) if dim in dims else None for dim in range(len(view))]
-                    shape = [view[dim] for dim in dims]
-                    stride = move_stride(stride, len(group.members), view, shape, kept)
-                if stride is not None and not candidates.is_empty(slot):
-                    previous[slot] = stride
-        for slot, stride in previous.items():
-            strides[slot][at] = stride
-    return strides
+def _by_proof(request: Request, objectives: Objectives, proved: Ownership) -> Survey | None:
+    """Return None if there are hooks, of which the proof knows nothing."""
+    graph, cotangents = request.graph, Cotangents()
+    if not proved.cuts or not proved.sites:
+        return Survey(proved, cotangents)
+    slots = (units for of_node in proved.sites.values() for units in of_node.items())
+    passes = Passes(request, _edges(slots), proved.shared)
+    graph.hooked |= graph.with_node_hooks(proved.sites.keys() - passes.running)
 
+    def is_hooked() -> bool:
+        return any(node in passes.running or node in proved.sites for node in graph.hooked)
 
-def _collect_unhooked(objectives: Objectives, candidates: Candidates, proved: Survey) -> bool:
-    """Fill in the cotangents, and tell whether the proof holds: it knows nothing of hooks."""
-    nodes = dict.fromkeys(node for cut in proved.cuts.values() for node, _ in cut.slots)
     for at, group in enumerate(proved.groups):
-        found: dict[Node, Tensor] = {}
-        seeds = objectives.group_seeds(group)
-        hooked = sweep(candidates.graph, seeds, nodes, found.__setitem__, watch=True)
-        if hooked or not all(map(is_plain, found.values())):
-            proved.cotangents.clear()
-            return False
-        for node, cotangent in found.items():
-            proved.cotangents.setdefault(node, {})[at] = cotangent
-    return True
+        if is_hooked():
+            return None
+        found, spoiled = _unit_pass(request, objectives, passes, group)
+        if spoiled:
+            return None
+        for (node, output), cotangent in found.items():
+            cotangents.setdefault(node, {}).setdefault(at, {})[output] = cotangent
+    return None if is_hooked() else Survey(proved, cotangents)
 
 
-def _measure(
-    objectives: Objectives, candidates: Candidates, groups: list[Group], to_beat: Survey
+def _by_measuring(
+    request: Request, objectives: Objectives, proved: Ownership, to_beat: Survey
 ) -> Survey:
     """Probe one grouping, and give it up as soon as it cannot serve more than `to_beat`."""
-    graph = candidates.graph
-    result = Survey(groups, {slot: {} for slot in candidates.slots}, evidence="measured")
-    dtypes = {torch.float64}
-    for node in graph.nodes:
-        with contextlib.suppress(private.UnreadableNodeError):
-            kinds = (output.dtype for output in graph.outputs(node))
-            dtypes.update(kind for kind in kinds if kind.is_floating_point or kind.is_complex)
+    graph, candidates = request.graph, proved.candidates
+    shared = {slot: units for uses in proved.shared.values() for slot, units in uses.items()}
+    slots = candidates.slots | shared
+    hooked = graph.with_node_hooks({node for node, _ in slots})
+    graph.hooked |= hooked
+    slots = {
+        s: units for s, units in slots.items() if s[0] not in hooked and s[0] not in proved.cut_off
+    }
+    owners: list[dict[Slot, Labels]] = []
+    cotangents: Cotangents = {}
 
-    for at, group in enumerate(groups):
+    passes = Passes(request, _edges(slots.items()), proved.shared)
+    dtypes = {
+        dtype
+        for node in passes.running.union(node for node, _ in slots)
+        for _, dtype in graph.structure.outputs(node)
+    }
+    for at, group in enumerate(proved.groups):
+        found, spoiled = _unit_pass(request, objectives, passes, group)
         views = {
-            slot: (slot[0], candidates.slots[slot].units)
-            for slot in result.owners
-            if not candidates.is_empty(slot)
+            slot: [
+                ((slot[0], output), each) for output, each in units.items() if 0 not in each.view
+            ]
+            for slot, units in slots.items()
         }
-        nodes = dict.fromkeys(node for node, _ in views)
-        cotangents, spoiled = _unit_pass(objectives, candidates, group, nodes)
-
-        owners = find_owners(
-            cotangents,
-            dict.fromkeys(views.values()),
+        measured = find_owners(
+            found,
+            dict.fromkeys(view for each in views.values() for view in each if view[0] in found),
             len(group.members),
             dtypes,
-            functools.partial(_weighted_pass, objectives, candidates, group, nodes),
+            functools.partial(_weighted_pass, request, objectives, passes, group),
         )
-        for slot, view in views.items():
-            if view in owners:
-                result.owners[slot][at] = owners[view]
-                result.cotangents.setdefault(slot[0], {})[at] = cotangents[slot[0]]
-            elif slot[0] in cotangents or slot[0] in spoiled:
-                del result.owners[slot]
-        result.cuts = candidates.cuts(result.owners)
-        if candidates.size(result.cuts) <= candidates.size(to_beat.cuts):
+        owners.append({})
+        for slot, of_slot in views.items():
+            if reached := [view for view in of_slot if view[0] in found or view[0] in spoiled]:
+                labels = measured.get(reached[0])
+                for view in reached[1:]:
+                    other = measured.get(view)
+                    labels = labels and other and algebra.merged(labels, other, [view[1].number])
+                if labels is None:
+                    del slots[slot]
+                    continue
+                owners[at][slot] = labels
+                cotangents.setdefault(slot[0], {})[at] = {e[1]: found[e] for e, _ in reached}
+        cuts = candidates.cuts(slots.keys() & candidates.slots.keys(), proved.cut_off)
+        is_whole = all(slot in slots or slot[0] in proved.cut_off for slot in shared)
+        if candidates.size(cuts) <= to_beat.ownership.size or not is_whole:
             return to_beat
-    return result
+    ownership = replace(proved, owners=owners, cuts=cuts, evidence="measured", arranged={})
+    return Survey(ownership, cotangents)
+
+
+def _edges(slots: Iterable[tuple[Slot, UnitsByOutput]]) -> list[Edge]:
+    return list({(slot[0], output): None for slot, units in slots for output in units})
+
+
+def _seeds(request: Request, seeds: Iterable[tuple[int, Tensor]]) -> list[tuple[Edge, Tensor]]:
+    return [(request.graph.structure.roots[position], seed) for position, seed in seeds]
 
 
 def _unit_pass(
-    objectives: Objectives, candidates: Candidates, group: Group, nodes: dict[Node, None]
-) -> tuple[dict[Node, Tensor], set[Node]]:
-    """Return the usable cotangents, and the nodes whose cotangent is not usable."""
-    found: dict[Node, tuple[Tensor, int]] = {}
+    request: Request, objectives: Objectives, passes: Passes, group: Group
+) -> tuple[Mapping[Edge, Tensor], set[Edge]]:
+    """Return the usable cotangents, and the edges whose cotangent is not usable."""
+    found: dict[Edge, tuple[Tensor, int]] = {}
 
-    def keep(node: Node, cotangent: Tensor) -> None:
-        found[node] = cotangent, private.version_of(cotangent)
+    def keep(edge: Edge, cotangent: Tensor) -> None:
+        found[edge] = cotangent, private.version_of(cotangent)
 
-    if nodes:
-        sweep(candidates.graph, objectives.group_seeds(group), nodes, keep)
+    passes.sweep(_seeds(request, objectives.group_seeds(group)), keep)
     usable = {
-        node: cotangent
-        for node, (cotangent, version) in found.items()
+        edge: cotangent
+        for edge, (cotangent, version) in found.items()
         # A hook or Function further down may have written to the same memory.
         if is_plain(cotangent) and private.version_of(cotangent) == version
     }
@@ -178,14 +155,14 @@ def _unit_pass(
 
 
 def _weighted_pass(
+    request: Request,
     objectives: Objectives,
-    candidates: Candidates,
+    passes: Passes,
     group: Group,
-    nodes: dict[Node, None],
     weights: Tensor,
-    collect: Collect,
+    collect: Callable[[Edge, Tensor], object],
 ) -> None:
     # The unit pass went through, so an error here is an objection to the weights, say from a hook
     # that checks for large gradients. The sites that were not reached then count as shared.
     with contextlib.suppress(Exception):
-        sweep(candidates.graph, objectives.group_seeds(group, weights), nodes, collect)
+        passes.sweep(_seeds(request, objectives.group_seeds(group, weights)), collect)

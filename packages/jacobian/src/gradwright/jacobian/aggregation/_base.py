@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._linalg.matrix import Jacobian
-from .._linalg.products import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, exact_arithmetic
 from ._options import Check, Vector, check_length, describe, optional, vector
 
 # Up to this many rows and columns, float64 costs less than choosing a precision does.

@@ -14,6 +14,15 @@ def identity(purity: Tensor) -> Tensor:
     return purity
 
 
+def _uniform(count: int, like: Tensor) -> Tensor:
+    """Draw on the device, but from a seed of the CPU's generator, which is what ranks share."""
+    generator = None
+    if like.is_cuda:
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.rand(count, dtype=like.dtype, device=like.device, generator=generator)
+
+
 class GradDrop(ColumnAggregator):
     """In each column the sum of either the positive or the negative entries, chosen at random.
 
@@ -37,8 +46,7 @@ class GradDrop(ColumnAggregator):
     def columns(self, matrix: Tensor, start: int, total: int) -> Tensor:
         check_length("leak", self.leak, len(matrix))
         # Every shard draws for all columns, so each column's draw is the same in any sharding.
-        draws = torch.rand(total, dtype=matrix.dtype, device="cpu")
-        draws = draws[start : start + matrix.shape[1]].to(matrix.device)
+        draws = _uniform(total, matrix)[start : start + matrix.shape[1]]
         positive, negative = matrix.clamp_min(0).sum(0), matrix.clamp_max(0).sum(0)
         keep_positive = draws < self.f((positive / (positive - negative)).nan_to_num_(0.5))
         # Multiplying by the masks, rather than selecting, passes NaN and infinity on.

@@ -1,10 +1,13 @@
-"""Site rules: how to get per-objective rows where a parameter meets data.
+"""Teaching the package an op: how it keeps samples apart, and how to get its parameters' rows.
 
-Each built-in rule is a small file in this folder. `register_rule` adds another.
+A *site* is a node at which a parameter meets data. The built-in ones are the files of this folder.
 """
 
+from .._graph import known_ops  # noqa: F401
+from .._graph.ops import Use
+from .._graph.site import Link, Site
 from .._linalg.outer import Outer
-from . import _broadcast, _convolution, _embedding, _matmul, _normalization  # noqa: F401
-from ._registry import Site, Use, register_rule
+from . import _broadcast, _convolution, _embedding, _matmul, _normalization, _recurrent  # noqa: F401
+from ._registry import register_passage, register_rule
 
-__all__ = ["Outer", "Site", "Use", "register_rule"]
+__all__ = ["Link", "Outer", "Site", "Use", "register_passage", "register_rule"]

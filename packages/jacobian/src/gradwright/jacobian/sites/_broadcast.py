@@ -1,55 +1,115 @@
 """Inputs that are repeated over the batch: their gradient is a sum over the repeats."""
 
+import math
 from collections.abc import Callable, Sequence
 
-import torch
 from torch import Tensor
 
-from ._registry import Arrange, Site, Use, register_rule
+from .._graph import routes
+from .._graph.ops import Arrange, Use
+from .._graph.passages import aligned
+from .._graph.site import Site
+from ._registry import built_in
+
+Terms = Callable[[Tensor, Arrange], Tensor]
+"""Given the arranged cotangent, and a way to broadcast and arrange a saved tensor, returns each
+element's term of the gradient. Where autograd selects, so must this: 0 · inf is not 0."""
 
 
-@register_rule("AddBackward0")
+@built_in("AddBackward0", aligned, mixes=True)
 def add(site: Site, slot: int) -> Use | None:
-    return broadcast_use(site, slot, site.saved("alpha") if slot == 1 else 1)
+    return broadcast_use(site, slot, scale=lambda: site.saved("alpha") if slot else 1)
 
 
-@register_rule("SubBackward0")
+@built_in("SubBackward0", aligned, mixes=True)
 def subtract(site: Site, slot: int) -> Use | None:
-    return broadcast_use(site, slot, -site.saved("alpha") if slot == 1 else 1)
+    return broadcast_use(site, slot, scale=lambda: -site.saved("alpha") if slot else 1)
 
 
-@register_rule("ExpandBackward0")
+@built_in("ExpandBackward0", aligned, mixes=True, moves="copy")
 def expand(site: Site, slot: int) -> Use | None:
     return broadcast_use(site, slot)
 
 
-@register_rule("MulBackward0")
+@built_in(
+    "MulBackward0",
+    aligned,
+    route=routes.masked(routes.constant_factor("other", "self")),
+    reads_data=True,
+)
 def multiply(site: Site, slot: int) -> Use | None:
-    return broadcast_use(site, slot, lambda dtype: site.saved(("other", "self")[slot]))
+    return broadcast_use(site, slot, lambda g, like: g * like(site.saved(("other", "self")[slot])))
 
 
-@register_rule("DivBackward0")
+@built_in("DivBackward0", aligned, mixes=True)
 def divide(site: Site, slot: int) -> Use | None:
-    def derivative(dtype: torch.dtype) -> Tensor:
-        divisor: Tensor = site.saved("other").to(dtype)
-        return 1 / divisor if slot == 0 else -site.saved("self").to(dtype) / divisor / divisor
-
-    return broadcast_use(site, slot, derivative)
+    return broadcast_use(site, slot, _quotient(site, "self", "other", by_divisor=slot == 1))
 
 
-@register_rule("WhereBackward0")
-def where(site: Site, slot: int) -> Use | None:
-    return broadcast_use(site, slot, lambda dtype: site.saved("condition") == (slot == 0))
+@built_in("AddcmulBackward0", aligned)
+def add_product(site: Site, slot: int) -> Use | None:
+    def terms(g: Tensor, like: Arrange) -> Tensor:
+        return g * like(site.saved(f"tensor{3 - slot}")) * float(site.saved("value"))
+
+    return broadcast_use(site, slot, terms if slot else None)
 
 
-@register_rule("PreluKernelBackward0")
-def prelu(site: Site, slot: int) -> Use | None:
-    return (
-        broadcast_use(site, slot, lambda dtype: site.saved("self").clamp_max(0)) if slot else None
+@built_in("AddcdivBackward0", aligned)
+def add_quotient(site: Site, slot: int) -> Use | None:
+    if slot == 0:
+        return broadcast_use(site, slot)
+    terms = _quotient(site, "tensor1", "tensor2", by_divisor=slot == 2)
+    return broadcast_use(site, slot, terms, lambda: site.saved("value"))
+
+
+def _quotient(site: Site, dividend: str, divisor: str, *, by_divisor: bool) -> Terms:
+    def terms(g: Tensor, like: Arrange) -> Tensor:
+        below = site.saved(divisor).to(g.dtype)
+        above = -site.saved(dividend).to(g.dtype) / below if by_divisor else 1
+        return g * like(above / below)  # Arranging pads with zeros, so the division comes first.
+
+    return terms
+
+
+@built_in("LerpBackward0", aligned)
+def lerp_by_number(site: Site, slot: int) -> Use | None:
+    return broadcast_use(
+        site, slot, scale=lambda: site.saved("weight") if slot else 1 - site.saved("weight")
     )
 
 
-@register_rule("RepeatBackward0")
+@built_in("LerpBackward1", aligned)
+def lerp(site: Site, slot: int) -> Use | None:
+    def terms(g: Tensor, like: Arrange) -> Tensor:
+        if slot == 2:
+            return g * like(site.saved("end") - site.saved("self"))
+        return g * like(site.saved("weight") if slot else 1 - site.saved("weight"))
+
+    return broadcast_use(site, slot, terms)
+
+
+@built_in(
+    "WhereBackward0",
+    aligned,
+    route=routes.masked(lambda link: link.site.saved("condition") == (link.slot == 0)),
+    reads_data=True,
+)
+def where(site: Site, slot: int) -> Use | None:
+    return broadcast_use(
+        site, slot, lambda g, like: g.where(like(site.saved("condition") == (slot == 0)), 0)
+    )
+
+
+@built_in("PreluKernelBackward0", aligned)
+def prelu(site: Site, slot: int) -> Use | None:
+    def terms(g: Tensor, like: Arrange) -> Tensor:
+        x = like(site.saved("self"))
+        return (g * x).masked_fill_(x > 0, 0)
+
+    return broadcast_use(site, slot, terms) if slot else None
+
+
+@built_in("RepeatBackward0", aligned)
 def repeat(site: Site, slot: int) -> Use | None:
     """Instance norm reaches its weight and bias this way."""
     shape, repeats = site.input_shape(slot), site.saved("repeats")
@@ -63,28 +123,39 @@ def repeat(site: Site, slot: int) -> Use | None:
 def broadcast_use(
     site: Site,
     slot: int,
-    derivative: float | Callable[[torch.dtype], Tensor] = 1,
+    terms: Terms | None = None,
+    scale: Callable[[], float] | None = None,
+    *,
     dims: Sequence[int] | None = None,
 ) -> Use | None:
-    """Return the use of an input that was broadcast, given the output's elementwise derivative.
+    """Return the use of an input that was broadcast.
 
-    The units are numbered by `dims`: by default every dimension that the input was broadcast over.
+    Args:
+        terms: By default the cotangent itself.
+        scale: Returns a constant factor.
+        dims: What numbers the units: by default every dimension that the input was broadcast over.
+            An output of one element is one unit, as where a penalty is added to a scalar loss.
     """
     shape = site.input_shape(slot)
     padded = (1,) * (len(site.shape) - len(shape)) + shape
     if dims is None:
         dims = [dim for dim, size in enumerate(site.shape) if size != padded[dim]]
-    if not dims or any(padded[dim] != 1 for dim in dims):
+        if not dims and math.prod(shape) != 1:
+            return None
+    if any(padded[dim] != 1 for dim in dims):
         return None
-    kept = [size for dim, size in enumerate(padded) if dim not in dims]
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Tensor:
-        if callable(derivative):
-            factor = derivative(cotangent.dtype).to(cotangent.device).expand(site.shape)
-            total = sum_units(cotangent * arrange(factor))
-        else:
-            total = scaled(sum_units(cotangent), derivative)
-        return total.sum_to_size(len(total), *kept).reshape(len(total), *shape)
+        def like(tensor: Tensor) -> Tensor:
+            if tensor.shape != site.shape or not tensor.ndim:
+                tensor = tensor.to(cotangent.device, non_blocking=True).expand(site.shape)
+            return arrange(tensor)
+
+        total = sum_units(terms(cotangent, like) if terms else cotangent)
+        if total.shape[1:] != shape:
+            kept = [size for dim, size in enumerate(padded) if dim not in dims]
+            total = total.sum_to_size(len(total), *kept).reshape(len(total), *shape)
+        return scaled(total, scale() if scale else 1)
 
     return Use(dims, rows)
 

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._graph.ops import Arrange, Use
+from .._graph.passages import per_slot
+from .._graph.site import Site
 from .._linalg.outer import Outer, form_all
 from .._linalg.products import piece_size
 from ._normalization import channel_sums
-from ._registry import Arrange, Site, Use, register_rule
+from ._registry import built_in
 
 
 class _Geometry(NamedTuple):
@@ -25,7 +28,7 @@ class _Geometry(NamedTuple):
     dilation: tuple[int, ...]
 
 
-@register_rule("ConvolutionBackward0")
+@built_in("ConvolutionBackward0", per_slot([0]))
 def convolution(site: Site, slot: int) -> Use | None:
     def per_axis(name: str) -> tuple[int, ...]:
         values: tuple[int, ...] = site.saved(name)

@@ -5,12 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from .._graph import routes
+from .._graph.ops import Arrange, Use
+from .._graph.passages import all_but, per_slot
+from .._graph.site import Site
 from .._linalg.outer import Outer
 from .._torch_private import UnreadableNodeError
-from ._registry import Arrange, Site, Use, register_rule
+from ._registry import built_in
+
+_MAX = 2  # EmbeddingBag's modes are sum, mean and max
 
 
-@register_rule("EmbeddingBackward0")
+@built_in("EmbeddingBackward0", per_slot())
 def embedding(site: Site, slot: int) -> Use | None:
     if site.saved("scale_grad_by_freq"):
         return None
@@ -24,7 +30,7 @@ def embedding(site: Site, slot: int) -> Use | None:
     return Use(range(len(site.shape) - 1), rows)
 
 
-@register_rule("IndexSelectBackward0")
+@built_in("IndexSelectBackward0", all_but("dim"), route=routes.taken_at("index"), reads_data=True)
 def index_select(site: Site, slot: int) -> Use | None:
     if not site.shape or site.saved("dim") % len(site.shape) != 0:
         return None
@@ -35,7 +41,7 @@ def index_select(site: Site, slot: int) -> Use | None:
     return Use([0], rows)
 
 
-@register_rule("IndexBackward0")
+@built_in("IndexBackward0", route=routes.index, reads_data=True)
 def index(site: Site, slot: int) -> Use | None:
     """`table[indices]`, with one integer tensor on the first dimension."""
     table = site.input_shape(0)
@@ -50,6 +56,56 @@ def index(site: Site, slot: int) -> Use | None:
         return _looked_up(arrange(first.to(cotangent.device)) % table[0], cotangent, table)
 
     return Use(range(leading), rows) if leading > 0 and site.shape[leading:] == table[1:] else None
+
+
+@built_in("GatherBackward0", all_but("dim"), route=routes.taken_at("index"), reads_data=True)
+def gather(site: Site, slot: int) -> Use | None:
+    """Each element is a look-up in the flattened input."""
+    table = site.input_shape(0)
+
+    def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
+        places = torch.arange(math.prod(table), device=cotangent.device).view(table)
+        taken = arrange(places.gather(site.saved("dim"), site.saved("index")))
+        return _looked_up(taken, cotangent, (math.prod(table),)).reshape(table)
+
+    return Use(range(len(site.shape)), rows) if site.shape else None
+
+
+@built_in("EmbeddingBagBackward0", per_slot())
+def embedding_bag(site: Site, slot: int) -> Use | None:
+    """A unit is a bag, which looks up each of its members, or for "max" one for each column."""
+    if slot != 0 or site.saved("scale_grad_by_freq"):
+        return None
+    table, (bags, width) = site.input_shape(0), site.shape
+
+    def rows_of_maxima(cotangent: Tensor, arrange: Arrange) -> Outer:
+        winners, sizes = arrange(site.saved("result3")[:bags]), site.saved("result2")[:bags]
+        cotangent = cotangent.masked_fill((arrange(sizes)[..., None] == 0) | (winners < 0), 0)
+        places = winners.clamp(0, table[0] - 1) * width + torch.arange(width, device=winners.device)
+        return _looked_up(places.flatten(1), cotangent, (math.prod(table),)).reshape(table)
+
+    def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
+        members, weights = map(arrange, site.once("bags", lambda: _padded_bags(site)))
+        terms = cotangent[:, :, None] * weights[..., None].to(cotangent.dtype)
+        terms.masked_fill_(members[..., None] < 0, 0)
+        return _looked_up(members.clamp_min(0).flatten(1), terms, table)
+
+    return Use([0], rows_of_maxima if site.saved("mode") == _MAX else rows)
+
+
+def _padded_bags(site: Site) -> tuple[Tensor, Tensor]:
+    """Return each bag's members, with -1 for none, and their weights: `[bags, longest]` each."""
+    indices, scales = site.saved("indices"), site.saved("per_sample_weights")
+    bounds = torch.nn.functional.pad(site.saved("offsets"), (0, 1), value=len(indices))
+    starts, stops = bounds[: site.shape[0], None], bounds[1 : site.shape[0] + 1, None]
+    places = starts + torch.arange(max(1, int((stops - starts).max())), device=indices.device)
+    places = places.masked_fill(places >= stops, len(indices))
+    members = torch.nn.functional.pad(indices, (0, 1), value=-1)[places]
+    members = members.masked_fill(members == site.saved("padding_idx"), -1)
+    if scales is not None:
+        return members, torch.nn.functional.pad(scales, (0, 1))[places]
+    weights = (members >= 0).double()
+    return members, weights / weights.sum(1, True).clamp_min(1) if site.saved("mode") else weights
 
 
 def _looked_up(indices: Tensor, cotangent: Tensor, table: tuple[int, ...]) -> Outer:

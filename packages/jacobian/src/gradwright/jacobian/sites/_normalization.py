@@ -1,17 +1,24 @@
 """Normalisations `y = x̂ * weight + bias`: the weight's gradient is `Σ g * x̂`, the bias's `Σ g`."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from .._graph.ops import Arrange, Use
+from .._graph.passages import leading, per_slot
+from .._graph.site import Link, Site
 from ._broadcast import sum_units
-from ._registry import Arrange, Site, Use, register_rule
+from ._registry import built_in
 
 _WEIGHT, _BIAS = 1, 2
 
 
-@register_rule("NativeLayerNormBackward0")
+_over_samples = leading(lambda link: len(link.shape) - len(link.site.saved("normalized_shape")))
+
+
+@built_in("NativeLayerNormBackward0", _over_samples)
 def layer_norm(site: Site, slot: int) -> Use | None:
     def weight_rows(cotangent: Tensor, arrange: Arrange) -> Tensor:
         x, mean, rstd = (arrange(site.saved(name)) for name in ("input", "result1", "result2"))
@@ -21,20 +28,20 @@ def layer_norm(site: Site, slot: int) -> Use | None:
     return {_WEIGHT: Use(dims, weight_rows), _BIAS: Use(dims, lambda g, _: sum_units(g))}.get(slot)
 
 
-@register_rule("FusedRmsNormBackward0")
+@built_in("FusedRmsNormBackward0", _over_samples)
 def fused_rms_norm(site: Site, slot: int) -> Use | None:
     """On the CPU torch composes RMS norm of elementwise operations, and `multiply` serves it."""
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Tensor:
-        rstd = site.saved("result1").reshape(*site.shape[:leading], *[1] * trailing)
+        rstd = site.saved("result1").reshape(*site.shape[:outer], *[1] * trailing)
         return sum_units(arrange(site.saved("input")) * arrange(rstd) * cotangent)
 
     trailing = len(site.saved("normalized_shape"))
-    leading = len(site.shape) - trailing
-    return Use(range(leading), rows) if slot == _WEIGHT else None
+    outer = len(site.shape) - trailing
+    return Use(range(outer), rows) if slot == _WEIGHT else None
 
 
-@register_rule("NativeGroupNormBackward0")
+@built_in("NativeGroupNormBackward0", per_slot([0]))
 def group_norm(site: Site, slot: int) -> Use | None:
     def weight_rows(cotangent: Tensor, arrange: Arrange) -> Tensor:
         # Seen as one sample with everyone's channels, torch's kernel gives each its own gradient.
@@ -55,7 +62,17 @@ def group_norm(site: Site, slot: int) -> Use | None:
     return {_WEIGHT: Use([0], weight_rows), _BIAS: Use([0], channel_sums)}.get(slot)
 
 
-@register_rule("NativeBatchNormBackward0", "CudnnBatchNormBackward0")
+def _over_channels(link: Link) -> Sequence[int | None]:
+    if link.slot > 0:
+        return [None, 0]
+    return [None, 1] if link.site.saved("training") else range(len(link.shape))
+
+
+@built_in(
+    "NativeBatchNormBackward0 CudnnBatchNormBackward0 MiopenBatchNormBackward0",
+    _over_channels,
+    mixes=True,
+)
 def batch_norm(site: Site, slot: int) -> Use | None:
     """In training mode this mixes the samples below it, but its own parameters are still sums."""
 
@@ -63,7 +80,7 @@ def batch_norm(site: Site, slot: int) -> Use | None:
         if site.saved("training"):
             mean, rstd = site.saved("result1"), site.saved("result2")
         else:
-            eps = site.saved("epsilon" if site.node.name().startswith("Cudnn") else "eps")
+            eps = site.saved("eps" if site.node.name().startswith("Native") else "epsilon")
             mean = site.saved("running_mean")
             rstd = (site.saved("running_var").to(cotangent.dtype) + eps).rsqrt()
         centred = arrange(site.saved("input")) - mean.view(-1, *[1] * (len(site.shape) - 2))

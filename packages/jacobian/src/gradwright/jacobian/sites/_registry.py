@@ -1,81 +1,16 @@
-"""What a site rule is given, what it returns, and the table of rules."""
+"""Adding entries to the table of ops."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import Tensor
-from torch.autograd.graph import Node
+from .._graph.ops import OPS, Op, Passage, Rule
 
-from .. import _torch_private as private
-from .._graph.graph import Graph, is_plain
-from .._linalg.outer import Outer
-
-Arrange = Callable[[Tensor], Tensor]
-
-
-class Site:
-    """A node of the autograd graph, as a rule sees it.
-
-    Attributes:
-        node: The node. For a `torch.autograd.Function` this is its `ctx`.
-        shape: The shape of the operation's output.
-    """
-
-    def __init__(self, graph: Graph, node: Node) -> None:
-        self.node = node
-        self.shape = graph.outputs(node)[0].shape
-        self._graph = graph
-        self._saved: dict[str, Any] = {}
-
-    def input_shape(self, slot: int) -> tuple[int, ...]:
-        """Return the shape of an input that needs a gradient."""
-        if slot >= len(self._graph.inputs[self.node]) or not self._graph.inputs[self.node][slot]:
-            raise private.UnreadableNodeError(f"{self.node.name()} has no edge in slot {slot}")
-        return self._graph.shape(self._graph.edge_in((self.node, slot)))
-
-    def saved(self, name: str) -> Any:
-        """Return what the node saved: `"mat1"` for `_saved_mat1`, `"tensors"` for a Function.
-
-        Read tensors only inside `Use.rows`, since under checkpointing that recomputes them.
-        """
-        if name not in self._saved:  # a checkpointed tensor can be unpacked only once
-            node: Any = self.node
-            value = node.saved_tensors if name == "tensors" else private.saved(node, name)
-            for item in value if isinstance(value, tuple) else (value,):
-                if isinstance(item, Tensor) and not is_plain(item):
-                    raise private.UnreadableNodeError(
-                        f"{self.node.name()} saved a sparse, complex or subclassed tensor"
-                    )
-            self._saved[name] = value
-        return self._saved[name]
-
-
-@dataclass(frozen=True)
-class Use:
-    """How one input's gradient is a sum over *units*, such as samples or tokens.
-
-    Attributes:
-        dims: The dimensions of the cotangent that number the units, in rising order.
-        rows: `rows(cotangent, arrange)` returns the input's rows, `[m, *input.shape]` or an
-            `Outer`. `cotangent` is `[m, T, *other dimensions]`: each objective's T units, padded
-            with zeros. `arrange` brings another tensor with the same units in `dims` into that
-            form. Both are at least float32, and neither may be written to.
-        view: A shape to give the cotangent before `dims` is applied.
-    """
-
-    dims: Sequence[int]
-    rows: Callable[[Tensor, Arrange], Tensor | Outer]
-    view: Sequence[int] | None = None
-
-
-Rule = Callable[[Site, int], Use | None]
 _Rule = TypeVar("_Rule", bound=Rule)
+_Passage = TypeVar("_Passage", bound=Passage)
 
-RULES: dict[str, Rule] = {}
 
-
-def register_rule(*node_names: str) -> Callable[[_Rule], _Rule]:
+def register_rule(*node_names: str, passage: Passage | None = None) -> Callable[[_Rule], _Rule]:
     """Return a decorator that makes `rule(site, slot)` the rule for nodes of these names.
 
     `slot` is a position in `site.node.next_functions`. The rule returns a `Use`, or None if it
@@ -83,14 +18,54 @@ def register_rule(*node_names: str) -> Callable[[_Rule], _Rule]:
 
     Args:
         *node_names: Values of `tensor.grad_fn.name()`, such as `"AddmmBackward0"`.
+        passage: How the op keeps samples apart, as for `register_passage`.
     """
-    if not node_names or not all(isinstance(name, str) for name in node_names):
-        raise TypeError(
-            f"`node_names` must be one or more values of grad_fn.name(), but got {node_names!r}."
-        )
+    _check_names(node_names)
 
     def register(rule: _Rule) -> _Rule:
-        RULES.update(dict.fromkeys(node_names, rule))
+        if passage is not None:
+            register_passage(*node_names)(passage)
+        OPS.update({name: replace(OPS[name], rule=rule) for name in node_names})
         return rule
 
     return register
+
+
+def register_passage(*node_names: str) -> Callable[[_Passage], _Passage]:
+    """Return a decorator that declares how nodes of these names keep samples apart.
+
+    `passage(link)` is asked about each output and input of a node. It returns, for each dimension
+    of the output, the dimension of the input that it is, or None. Say so only where index i of the
+    input's gradient depends on index i of the cotangent alone, and linearly. The declaration is
+    trusted, and spares the passes that would otherwise measure the graph below the node.
+
+    Args:
+        *node_names: Values of `tensor.grad_fn.name()`, such as `"GainBackward"`.
+    """
+    _check_names(node_names)
+
+    def register(passage: _Passage) -> _Passage:
+        if not callable(passage):
+            raise TypeError(f"`passage` must be a function of a Link, but is {passage!r}.")
+        entry = Op(passage, every_output=True, declared=True)
+        OPS.update({name: replace(entry, rule=OPS[name].rule) for name in node_names})
+        return passage
+
+    return register
+
+
+def built_in(names: str, passage: Passage | None = None, **known: Any) -> Callable[[_Rule], _Rule]:
+    """Return a decorator that enters one of torch's ops, with the function as its rule."""
+
+    def register(rule: _Rule) -> _Rule:
+        OPS.add(names, Op(passage, rule=rule, **known))
+        return rule
+
+    return register
+
+
+def _check_names(names: Sequence[object]) -> None:
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"`node_names` must be one or more values of grad_fn.name(), but got {names!r}."
+        )

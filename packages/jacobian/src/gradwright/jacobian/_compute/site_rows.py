@@ -1,0 +1,87 @@
+"""Applying the site rules to the cotangents of a survey."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .. import _torch_private as private
+from .._graph.graph import Graph
+from .._graph.ops import OPS
+from .._graph.site import Site
+from .._graph.structure import Slot
+from .._linalg.outer import Outer
+from .._linalg.rows import Term
+from .._ownership.analysis import Ownership
+from .._ownership.arrangement import arrangements
+from .._ownership.cuts import UnitsByOutput, units_of
+from .._ownership.survey import Survey
+
+
+class SiteRows(NamedTuple):
+    """What each slot adds to the rows of the tensor in it, or else why that could not be read."""
+
+    terms: dict[Slot, list[Term]]
+    unreadable: dict[Slot, str]
+
+
+def read_sites(graph: Graph, survey: Survey, m: int) -> SiteRows:
+    """Read every slot that is needed, and let go of each cotangent when done with it."""
+    found = SiteRows({}, {})
+    with private.one_recomputation():
+        for node, slots in survey.ownership.sites.items():
+            if cotangents := survey.cotangents.pop(node, None):
+                site = Site(graph, node)
+                for slot, units in slots.items():
+                    try:
+                        found.terms[slot] = _read(
+                            graph, survey.ownership, site, slot, units, cotangents, m
+                        )
+                    except private.UnreadableNodeError as error:
+                        found.unreadable[slot] = str(error)
+    survey.cotangents.clear()
+    return found
+
+
+def _read(
+    graph: Graph,
+    ownership: Ownership,
+    site: Site,
+    slot: Slot,
+    units: UnitsByOutput,
+    cotangents: Mapping[int, Mapping[int, Tensor]],
+    m: int,
+) -> list[Term]:
+    structure = graph.structure
+    name = structure.names[slot[0]]
+    use = (rule := OPS[name].rule) and rule(site, slot[1])
+    if use is None or units_of(structure, slot[0], use) != units:
+        structure.analyses.clear()
+        raise private.UnreadableNodeError(f"the rule for {name} has changed its units")
+    if not (reached := [at for at in cotangents if slot in ownership.owners[at]]):
+        return []
+
+    owners = [(ownership.groups[at].members, ownership.owners[at][slot]) for at in reached]
+    first = units[0]
+    key = first, *reached, *[(run, t if isinstance(t, range) else id(t)) for _, (run, t) in owners]
+    if use.blocks is not None:
+        found = arrangements(first, owners, m, use.blocks())
+    elif (known := ownership.arranged.get(key)) is not None:
+        found = known
+    else:
+        found = ownership.arranged[key] = arrangements(first, owners, m)
+
+    tensors = [use.derive(cotangents[at]) if use.derive else cotangents[at][0] for at in reached]
+    if use.view is not None:
+        tensors = [tensor.reshape(first.view) for tensor in tensors]
+    terms, input_shape = [], structure.shape(structure.edge_in(slot))
+    for arrange in found:
+        rows = use.rows(arrange.cotangent(tensors), arrange)
+        shape = (rows.right.shape[0], *rows.shape) if isinstance(rows, Outer) else rows.shape
+        if shape != (expected := (len(arrange.members or range(m)), *input_shape)):
+            raise RuntimeError(
+                f"The site rule for {name} returned rows of shape {tuple(shape)} for input "
+                f"{slot[1]}; expected {expected}, one row for each objective."
+            )
+        terms.append(Term(arrange.members, rows))
+    return terms

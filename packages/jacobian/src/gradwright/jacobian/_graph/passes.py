@@ -1,0 +1,177 @@
+"""Every backward pass that this package runs."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _torch_private as private
+from .._linalg.precision import plain_modes
+from .graph import Graph
+from .hooks import Gradients, Seeds, Watch
+from .side_effects import GradWrites
+from .structure import Edge
+
+
+class Request(NamedTuple):
+    """A graph, and the tensors that it is being differentiated by.
+
+    Attributes:
+        all_parameters: Whether `inputs` stands for every parameter, so that none may be hidden.
+    """
+
+    graph: Graph
+    inputs: Sequence[Tensor]
+    all_parameters: bool = False
+
+    def wants(self, leaf: Tensor) -> bool:
+        is_hidden = self.all_parameters and isinstance(leaf, nn.Parameter)
+        return is_hidden or any(leaf is tensor for tensor in self.inputs)
+
+
+@contextlib.contextmanager
+def differentiating(request: Request) -> Iterator[None]:
+    """The context for all passes over a graph. They leave it, and every `.grad`, as they were."""
+    graph = request.graph
+    with (
+        private.ddp_kept_quiet(graph.nodes_named(private.DDP_SINK)),
+        private.compiled_passes_on_copies(graph.nodes_named(private.COMPILED)),
+        plain_modes(request.inputs),
+    ):
+        try:
+            if graph.retained.expected:
+                graph.retained.protect()
+            yield
+        except RuntimeError as error:
+            if "donated buffer" not in str(error):
+                raise
+            raise RuntimeError(
+                "This compiled model reuses its saved tensors' memory during backward, so it "
+                "cannot be differentiated once for each objective. Set "
+                "`torch._functorch.config.donated_buffer = False` before its first call."
+            ) from error
+        finally:
+            graph.retained.restore()
+
+
+class Passes:
+    """Backward passes that end at `targets`. The graph is kept.
+
+    If the engine has not read the graph, the first gradient along each edge is watched for hooks.
+
+    Attributes:
+        running: The nodes that a pass from all outputs runs.
+    """
+
+    def __init__(self, request: Request, targets: Sequence[Edge], blocked: Collection[Edge] = ()):
+        """No gradient goes on below the `blocked` edges."""
+        self._request, self._graph = request, request.graph
+        self._targets = targets
+        self.running = self._graph.structure.above(tuple(node for node, _ in targets))
+        self._blocked = {edge for edge in blocked if edge[0] in self.running}
+        self._watched: set[Edge] = set()
+        self._watchable = not self._graph.native
+        if self._watchable and self._graph.structure.has_nested_tensors:  # These break node hooks.
+            self._assume_hooks()
+
+    def _assume_hooks(self) -> None:
+        self._watchable = False
+        self._graph.retained.protect()
+        self._graph.hooked |= self.running
+
+    def can_batch(self, starts: Collection[Edge]) -> bool:
+        """Tell whether a pass from `starts` may run under vmap, where it cannot be watched."""
+        if not self._graph.can_batch:
+            return False
+        if self._watchable and not self._watched.issuperset(starts):
+            self._graph.retained.protect()
+        return not self._graph.retained.expected  # A batched gradient would escape into `.grad`.
+
+    def run(self, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
+        """Return the gradient at each target; None stands for zeros."""
+        return self._run(seeds, watch, None)
+
+    def sweep(self, seeds: Seeds, collect: Callable[[Edge, Tensor], object]) -> None:
+        """Hand `collect` each target's gradient as the target's node gets it, after any hooks."""
+        self._run(seeds, True, collect)
+
+    def _run(
+        self, seeds: Seeds, watch: bool, collect: Callable[[Edge, Tensor], object] | None
+    ) -> list[Tensor | None]:
+        graph, caller = self._graph, threading.get_ident()
+        targets, starts = self._targets, seeds
+        with contextlib.ExitStack() as cleanup:
+            watcher = self._watch(seeds, cleanup) if watch and self._watchable else None
+            if watcher:
+                sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)
+                starts = [(edge, seed) for edge, seed in sent if seed is not None]
+
+            def before(edge: Edge, gradients: Gradients) -> Gradients | None:
+                gradient = _defined(gradients[edge[1]])
+                if gradient is None or threading.get_ident() != caller:
+                    return None
+                if edge in self._blocked:
+                    return (
+                        *gradients[: edge[1]],
+                        torch.zeros_like(gradient),
+                        *gradients[edge[1] + 1 :],
+                    )
+                assert collect is not None
+                collect(edge, gradient)
+                return None
+
+            # For a node that it goes on to run, the engine returns the gradient from before the
+            # tensor's hooks. A pre-hook sees it after them.
+            inner = list(self._blocked)
+            if collect:
+                inner += [edge for edge in targets if edge[0] in self.running]
+                targets = [edge for edge in targets if edge[0] not in self.running]
+            for edge in inner:
+                hook = functools.partial(before, edge)
+                cleanup.callback(graph.node(edge[0]).register_prehook(hook).remove)
+            if watcher or inner:
+                # With every node run in this thread, hooks can tell this pass from any other.
+                cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if graph.structure.foreign or graph.hooked:
+                cleanup.enter_context(GradWrites(self._request.wants))
+            found: Sequence[Tensor | None] = private.run_backward(
+                graph.gradient_edges(edge for edge, _ in starts),
+                [seed for _, seed in starts],
+                graph.gradient_edges(targets),
+            )
+            if watcher:
+                found = list(map(watcher.receive, targets, found))
+        if watcher:
+            del starts
+            self._watched |= watcher.finish()
+            if watcher.spoiled_the_pass():
+                self._assume_hooks()
+                return self._run(seeds, False, collect)
+        results = list(map(_defined, found))
+        for edge, gradient in zip(targets, results, strict=True):
+            if collect and gradient is not None:
+                collect(edge, gradient)
+        return results
+
+    def _watch(self, seeds: Seeds, cleanup: contextlib.ExitStack) -> Watch | None:
+        structure = self._graph.structure
+        starts = [edge for edge, _ in seeds if edge not in self._watched]
+        if not starts:
+            return None
+        nodes = [node for node in structure.below(starts, self._watched) if node in self.running]
+        ends = {node for node, _ in self._targets if structure.names[node] != private.LEAF}
+        edges = [*starts, *(edge for node in nodes for edge in structure.inputs[node] if edge)]
+        receivers = ends.union(nodes)
+        watch = Watch(
+            self._graph, (e for e in edges if e[0] in receivers and e not in self._watched)
+        )
+        watch.attach(nodes, cleanup)
+        return watch
+
+
+def _defined(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None or private.is_zero_tensor(gradient) else gradient

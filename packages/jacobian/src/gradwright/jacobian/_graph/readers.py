@@ -1,0 +1,83 @@
+"""Describing a graph: in C++ if gradwright.engine is there and built, and otherwise in Python."""
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+
+from .. import _torch_private as private
+from .structure import Edge, Record
+
+
+def describe(outputs: Sequence[Tensor]) -> Any:
+    """Return a `gradwright.engine.Description`, or else a `Walk`. No compiler is started."""
+    read = native_reader()
+    return (outputs and read and read(outputs, build=False)) or Walk(outputs)
+
+
+@functools.cache
+def native_reader() -> Callable[..., Any] | None:
+    try:
+        return getattr(importlib.import_module("gradwright.engine"), "describe", None)
+    except ImportError:
+        return None
+
+
+class Walk:
+    """What the engine's `Description` offers, but for hooks, which Python cannot list."""
+
+    def __init__(self, outputs: Sequence[Tensor]) -> None:
+        starts = [_edge_of(output) for output in outputs]
+        nodes = self._nodes = list(dict.fromkeys(node for node, _ in starts))
+        numbers = self._numbers = {node: at for at, node in enumerate(nodes)}
+        self.roots = [(numbers[node], output) for node, output in starts]
+        self.leaves: dict[int, Tensor] = {}
+        records: dict[int, Record] = {}
+        pending = list(range(len(nodes)))
+        while pending:
+            at = pending.pop()
+            node, edges = nodes[at], list[Edge | None]()
+            for child, output in node.next_functions:
+                if child is None:
+                    edges.append(None)
+                    continue
+                if (number := numbers.get(child)) is None:
+                    number = numbers[child] = len(nodes)
+                    nodes.append(child)
+                    pending.append(number)
+                edges.append((number, output))
+            records[at] = name, _, _ = node.name(), tuple(edges), private.outputs_of(node)
+            if name == private.LEAF:
+                self.leaves[at] = private.variable_of(node)
+        self.nodes = tuple(map(records.__getitem__, range(len(nodes))))
+        self.key = _HashedOnce((tuple(self.roots), self.nodes))
+        self.node = nodes.__getitem__
+
+    def find(self, tensor: Tensor) -> Edge | None:
+        node, output = _edge_of(tensor)
+        return (self._numbers[node], output) if node in self._numbers else None
+
+    def release(self, numbers: Iterable[int]) -> None:
+        private.release_saved_tensors(map(self.node, numbers))
+
+
+class _HashedOnce:
+    def __init__(self, value: object) -> None:
+        self._value, self._hash = value, hash(value)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _HashedOnce) and self._value == other._value
+
+
+def _edge_of(tensor: Tensor) -> tuple[Node, int]:
+    if tensor.grad_fn is not None:
+        return tensor.grad_fn, tensor.output_nr
+    with torch.enable_grad():
+        return get_gradient_edge(tensor).node, 0

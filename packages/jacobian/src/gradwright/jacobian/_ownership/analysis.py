@@ -1,0 +1,240 @@
+"""Choosing how to group the objectives, and keeping what follows from the structure alone.
+
+An analysis is stored with the graph's structure, under the inputs and the table of ops. Whatever
+else it has read, such as a softmax's `dim`, is checked against each new graph. One that has read
+indices or masks is made anew on every call, and hooks are never part of one.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .. import _torch_private as private
+from .._graph.graph import Graph
+from .._graph.labels import Labels
+from .._graph.objectives import FEW, Group, Objectives
+from .._graph.ops import OPS
+from .._graph.site import Facts
+from .._graph.structure import Edge, Shape, Slot, Structure
+from .arrangement import Arrangement
+from .cuts import Candidates, Cut, UnitsByOutput
+from .proof import Mixed, Mixing, Proof, Prover, severity
+
+_MOST_ANALYSES = 16
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Who owns the units at the sites that serve some inputs.
+
+    Attributes:
+        owners: For each group, the labels of the units of each owned slot that it reaches.
+        cuts: By the input's position.
+        shared: The shared scalars, each with the units at its uses.
+        cut_off: The nodes that the objectives reach through shared scalars alone.
+        arranged: Arrangements that have been worked out from `owners`.
+    """
+
+    candidates: Candidates
+    groups: Sequence[Group] = ()
+    owners: Sequence[Mapping[Slot, Labels]] = ()
+    cuts: Mapping[int, Cut] = field(default_factory=dict)
+    shared: Mapping[Edge, Mapping[Slot, UnitsByOutput]] = field(default_factory=dict)
+    cut_off: frozenset[int] = frozenset()
+    evidence: str = "proved"
+    arranged: dict[object, list[Arrangement]] = field(default_factory=dict)
+
+    @functools.cached_property
+    def size(self) -> int:
+        return self.candidates.size(self.cuts)
+
+    @functools.cached_property
+    def merit(self) -> tuple[int, int, int]:
+        """Serving more comes first, then pushing less, and then taking fewer passes."""
+        read = [at for at, cut in self.cuts.items() if cut.paths is not None]
+        return self.size, self.candidates.size(read), -len(self.groups)
+
+    @functools.cached_property
+    def sites(self) -> dict[int, dict[Slot, UnitsByOutput]]:
+        """The slots whose rows are needed and may not be zero, by node."""
+        needed = {slot: self.candidates.slots[slot] for c in self.cuts.values() for slot in c.slots}
+        for uses in self.shared.values():
+            needed.update(uses)
+        reached = set[Slot]().union(*{id(owners): owners for owners in self.owners}.values())
+        sites: dict[int, dict[Slot, UnitsByOutput]] = {}
+        for slot, units in needed.items():
+            if slot in reached:
+                sites.setdefault(slot[0], {})[slot] = units
+        return sites
+
+
+class Grouping(NamedTuple):
+    """What the proofs show for one way of grouping the objectives.
+
+    Attributes:
+        mixed: Why each of the other candidates is not proved.
+        measurable: The size that measuring could reach.
+    """
+
+    proved: Ownership
+    mixed: dict[Slot, Mixed]
+    measurable: int
+
+
+class Analysis(NamedTuple):
+    """`groupings` has those that were tried, fewest groups first."""
+
+    candidates: Candidates
+    groupings: list[Grouping]
+    could_refine: bool
+
+    @property
+    def proved(self) -> Ownership:
+        found = (grouping.proved for grouping in self.groupings)
+        return max(found, key=lambda proved: proved.merit, default=Ownership(self.candidates))
+
+
+def analyse(
+    graph: Graph, objectives: Objectives, leaves: Mapping[int, int], *, share: bool
+) -> Analysis:
+    """Return the analysis for `leaves`, given by position; with shared scalars only if `share`."""
+    known = graph.structure.analyses
+    key = OPS.version, tuple(leaves.items()), objectives.count, objectives.cotangents is None, share
+    alike: list[tuple[Facts, Analysis]] = known.get(key, [])
+    analysis = next((analysis for facts, analysis in alike if facts.hold_for(graph)), None)
+    is_new, facts, closer = analysis is None, Facts(), Facts()
+    if analysis is None:
+        candidates = Candidates(graph, leaves, facts)
+        analysis = _analysed(graph, objectives, candidates, facts, share=share, closely=False)
+    best = analysis
+    if analysis.could_refine:
+        candidates = analysis.candidates
+        refined = _analysed(graph, objectives, candidates, closer, share=share, closely=True)
+        best = refined if refined.proved.merit >= analysis.proved.merit else analysis
+        if not closer.read_data:
+            facts.saved += closer.saved
+            facts.checks += closer.checks
+            analysis = best._replace(could_refine=False)
+    if is_new and not facts.read_data:
+        if len(known) >= _MOST_ANALYSES:
+            known.clear()
+        known[key] = [(facts, analysis), *alike[: _MOST_ANALYSES - 1]]
+    return best
+
+
+def _analysed(
+    graph: Graph,
+    objectives: Objectives,
+    candidates: Candidates,
+    facts: Facts,
+    *,
+    share: bool,
+    closely: bool,
+) -> Analysis:
+    structure = graph.structure
+    prover = Prover(graph, candidates, facts, objectives.count, closely=closely)
+    shapes = [
+        _unflattened(structure, root, tuple(y.shape))
+        for root, y in zip(structure.roots, objectives.outputs, strict=True)
+    ]
+    groupings: list[Grouping] = []
+    could_refine = False
+    for groups in objectives.partitions(shapes) if candidates.slots else ():
+        if (grouping := _grouping(prover, candidates, groups, objectives.count, share)) is None:
+            continue
+        proved = grouping.proved
+        could_refine |= any(mixed.refinable for mixed in grouping.mixed.values())
+        is_direct = not groupings and all(cut.paths is not None for cut in proved.cuts.values())
+        if len(proved.cuts) == len(candidates.leaves) or proved.size == candidates.size(
+            candidates.cuts(candidates.slots, proved.cut_off)
+        ):
+            return Analysis(candidates, [grouping], could_refine and not is_direct)
+        groupings.append(grouping)
+    return Analysis(candidates, groupings, could_refine)
+
+
+def _grouping(
+    prover: Prover, candidates: Candidates, groups: list[Group], m: int, share: bool
+) -> Grouping | None:
+    structure = candidates.structure
+    proofs = _proofs(prover, groups, () if share else None)
+    shared = {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
+    if any(len(proof.shared) < len(shared) for proof in proofs):  # All must stop at the same.
+        proofs = _proofs(prover, groups, shared)
+        shared = {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
+    distinct = {id(proof): proof.verdicts for proof in proofs}
+    mixed: dict[Slot, Mixed] = {}
+    for verdicts in distinct.values():
+        for slot, verdict in verdicts.items():
+            if isinstance(verdict, Mixed):
+                mixed[slot] = max(verdict, mixed.get(slot, verdict), key=severity)
+    if len(structure.roots) == m:
+        mixed.update(_shared_features(candidates, proofs[0], shared))
+    if any(slot in mixed for uses in shared.values() for slot in uses):
+        return None
+
+    labels = {
+        key: {s: v for s, v in verdicts.items() if isinstance(v, Labels) and s not in mixed}
+        for key, verdicts in distinct.items()
+    }
+    reached = structure.below(structure.roots, shared) if shared else structure.order
+    cut_off = frozenset(structure.order).difference(reached)
+    cuts = candidates.cuts(candidates.slots.keys() - mixed.keys(), cut_off)
+    proved = Ownership(candidates, groups, [labels[id(p)] for p in proofs], cuts, shared, cut_off)
+    if len(cuts) == len(candidates.leaves):
+        return Grouping(proved, mixed, proved.size)
+    # With few objectives, a measurement that is likely to fail is not worth its passes.
+    hopeless = Mixing.CERTAIN if m > FEW else Mixing.LIKELY
+    possible = {s for s in candidates.slots if s not in mixed or mixed[s].mixing < hopeless}
+    return Grouping(
+        proved, mixed, max(proved.size, candidates.size(candidates.cuts(possible, cut_off)))
+    )
+
+
+def _shared_features(
+    candidates: Candidates, proof: Proof, shared: Mapping[Edge, object]
+) -> Iterator[tuple[Slot, Mixed]]:
+    """Yield the slots in which the heads of separate scalars take a tensor that they all share.
+
+    Each head owns its slot. But pushing its row down from there is the loop's own work, and more.
+    """
+    structure = candidates.structure
+    for slot, verdict in proof.verdicts.items():
+        if isinstance(verdict, Labels) and len(verdict.table) == 1:
+            edge = structure.edge_in(slot)
+            is_computed = edge[0] not in candidates.rearranged and edge not in shared
+            if is_computed and len(structure.consumers[edge[0]]) > 1:
+                yield slot, Mixed(Mixing.CERTAIN, edge[0], by_uses=True)
+
+
+def _proofs(
+    prover: Prover, groups: list[Group], shared: Mapping[Edge, object] | tuple[()] | None
+) -> list[Proof]:
+    proofs: list[Proof] = []
+    for at, group in enumerate(groups):
+        is_alike = at > 0 and group.labels == groups[at - 1].labels
+        proofs.append(proofs[-1] if is_alike else prover.prove(group, shared))
+    return proofs
+
+
+def _unflattened(structure: Structure, root: Edge, shape: Shape) -> Shape:
+    """Guess the shape that an output had before it was flattened or concatenated."""
+
+    def before(edge: Edge) -> Shape:
+        is_flat = OPS[structure.names[edge[0]]].moves == "reshape"
+        return structure.shape(structure.edge_in((edge[0], 0)) if is_flat else edge)
+
+    with contextlib.suppress(private.UnreadableNodeError):
+        if len(shape) == 1 and structure.names[root[0]] == "CatBackward0":
+            parts = [before(edge) for edge in structure.inputs[root[0]] if edge is not None]
+            if sum(map(math.prod, parts)) == shape[0] > 0:
+                if len(set(parts)) == 1:
+                    return len(parts), *parts[0]
+                if len({part[1:] for part in parts}) == 1:
+                    return shape[0] // math.prod(parts[0][1:]), *parts[0][1:]
+        elif len(shape) == 1:
+            return before(root)
+    return shape

@@ -1,0 +1,110 @@
+"""A few numbers that all objectives share cost a pass each, and not one for each objective."""
+
+import pytest
+import torch
+from torch import nn
+
+from gradwright import jacobian
+from tests.jacobian.reference import (
+    FAST,
+    Opaque,
+    as_matrix,
+    assert_exact,
+    assert_near,
+    assert_proved,
+    counting_passes,
+    loop_rows,
+    per_sample,
+)
+
+pytestmark = pytest.mark.usefixtures("in_float64")
+
+B = 16
+
+
+@pytest.fixture
+def model(in_float64):
+    return nn.Sequential(nn.Linear(5, 16), nn.Tanh(), nn.Linear(16, 3))
+
+
+def decay(model):
+    return sum(p.square().sum() for p in model.parameters())
+
+
+def one_by_one(each, model):
+    for p in model.parameters():
+        each = each + 0.1 * p.square().sum()
+    return each
+
+
+def listed(each, model):
+    penalty = decay(model)
+    return [loss + 0.1 * penalty for loss in each]
+
+
+CASES = {
+    "weight decay": (lambda y, model: per_sample(y) + 0.1 * decay(model), 1),
+    "a penalty for each weight": (lambda y, model: one_by_one(per_sample(y), model), 1),
+    "a list of scalars": (lambda y, model: listed(per_sample(y), model), 1),
+    "a normaliser": (lambda y, model: per_sample(y) / per_sample(y).sum(), 1),
+    "a baseline": (lambda y, model: (per_sample(y) - per_sample(y).mean()).square(), 1),
+    "a balancing loss": (lambda y, model: per_sample(y) + y.softmax(1).mean(0).square().sum(), 1),
+    "a mean inside": (lambda y, model: per_sample(y - y.mean(0)), 3),
+    "one within another": (lambda y, model: per_sample((c := y - y.mean()) / c.square().mean()), 2),
+    "several for each sample": (lambda y, model: y.square() + decay(model), 3),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shared_scalars(name, model):
+    losses_of, more_passes = CASES[name]
+    losses = losses_of(model(torch.randn(B, 5)), model)
+    assert assert_proved(losses, model.parameters()) <= {"factors", "rows"}
+    with counting_passes() as passes:
+        jacobian.gramian(losses)
+    assert len(passes) == 1 + more_passes
+
+
+def test_a_parameter_that_only_the_penalty_uses_and_one_that_is_dense(model):
+    idle, floor = nn.Parameter(torch.randn(7)), nn.Parameter(torch.randn(3))
+    y = model(torch.randn(B, 5)).maximum(floor)
+    losses = per_sample(y) + idle.sin().sum() * floor.norm()
+    assert assert_exact(losses, [idle, floor, *model.parameters()]) == {"dense", "factors", "rows"}
+
+
+def test_an_opaque_trunk_is_measured_beside_the_penalty(model):
+    y = model[2](Opaque.apply(model[:2](torch.randn(B, 5))))
+    losses = per_sample(y) + y.mean().square() + decay(model)
+    assert assert_exact(losses, model.parameters()) <= {"factors", "rows"}
+
+
+class Clip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent.clamp(-2, 2)
+
+
+@pytest.mark.parametrize("place", ["scalar", "below", "parameter", "function"])
+def test_what_is_not_linear_below_a_shared_scalar_sees_each_row(place, model):
+    squares = model[0].weight.square()
+    penalty = (Clip.apply(squares) if place == "function" else squares).sum()
+    hooked = {"scalar": penalty, "below": squares, "parameter": model[0].weight}
+    if place in hooked:
+        hooked[place].register_hook(lambda g: g.clamp(-2, 2))
+    losses = per_sample(model(torch.randn(B, 5))) + torch.linspace(0, 3, B) * penalty
+    assert_exact(losses, model.parameters())
+
+
+def test_rows_that_the_shared_part_all_but_cancels(model):
+    model.float()
+    x = torch.randn(1, 5).float() + 1e-2 * torch.randn(B, 5).float()
+    each = per_sample(model(x))
+    losses = each - each.mean()
+    rows = as_matrix(loop_rows(losses, list(model.parameters())))
+    assert {route.path for route in jacobian.explain(losses)} <= FAST
+    assert_near(jacobian.gramian(losses), rows @ rows.T, 1e-4)
+    assert_near(jacobian.row_norms(losses), rows.norm(dim=1), 1e-4)

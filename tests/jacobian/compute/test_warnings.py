@@ -1,0 +1,121 @@
+"""What is slow or left out says so, once, in the user's terms."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gradwright import jacobian
+from gradwright.jacobian.aggregation import Mean
+from tests.jacobian.reference import Opaque, per_sample
+
+pytestmark = pytest.mark.usefixtures("reader")
+
+
+def warned(step, steps=3):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(steps):
+            step()
+    return [w for w in caught if w.filename == __file__]
+
+
+def hooked(y):
+    y.register_hook(lambda g: g / g.norm())
+    return per_sample(y)
+
+
+CLIFFS = {
+    "BatchNorm.*GroupNorm": lambda y: per_sample(F.batch_norm(y, None, None, training=True)),
+    "BatchNorm.*eval mode": lambda y: per_sample(
+        Opaque.apply(F.batch_norm(y, None, None, training=True))
+    ),
+    "matmul.*contrastive": lambda y: F.cross_entropy(y @ y.T, torch.arange(12), reduction="none"),
+    "compiled region.*without torch.compile": torch.compile(
+        lambda y: y.cumsum(0).sum(1), backend="aot_eager"
+    ),
+    "hook mixes.*Remove the hook": hooked,
+    "same samples.*fewer": lambda y: [(y - k).square().mean() for k in range(12)],
+}
+
+
+@pytest.mark.parametrize("words", CLIFFS)
+def test_a_cliff_is_named_once_with_its_remedy(words):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+    def losses():
+        return CLIFFS[words](model(torch.randn(12, 8)))
+
+    (warning,) = warned(lambda: jacobian.aggregate_backward(losses(), Mean()))
+    assert warning.category is jacobian.SlowJacobianWarning
+    with pytest.warns(UserWarning, match=f"12 backward passes.*{words}"):
+        warnings.warn(warning.message, stacklevel=1)
+    assert jacobian.explain(losses())[0].reason in str(warning.message)
+
+
+def test_each_cause_has_its_own_warning():
+    layer, floor = nn.Linear(8, 8), nn.Parameter(torch.randn(8, 8))
+
+    def step():
+        y = F.batch_norm(layer(torch.randn(12, 8)), None, None, training=True)
+        jacobian.gramian(per_sample(y[:, None].maximum(floor)))
+
+    first, second = sorted(str(w.message) for w in warned(step))
+    assert "no fast rule for how maximum uses it" in first
+    assert "BatchNorm" in second
+
+
+@pytest.mark.parametrize(
+    ("m", "width", "method"), [(4, 2, "auto"), (12, 99, "auto"), (12, 2, "loop")]
+)
+def test_few_objectives_a_small_share_and_the_loop_are_quiet(m, width, method):
+    model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, width))
+    assert not warned(lambda: jacobian.gramian(per_sample(model(torch.randn(m, 2))), method=method))
+
+
+@pytest.mark.parametrize(
+    ("shape", "use"),
+    [
+        ((), lambda y, c: y * c.exp()),
+        ((4,), lambda y, c: y + c),
+        ((4, 4), F.linear),
+    ],
+)
+def test_a_shared_leaf_that_is_no_parameter_is_pointed_out(shape, use):
+    layer, coefficient = nn.Linear(3, 4), torch.ones(shape, requires_grad=True)
+
+    def losses():
+        return per_sample(use(layer(torch.randn(6, 3)), coefficient))
+
+    (warning,) = warned(lambda: jacobian.aggregate_backward(losses(), Mean()))
+    assert "not an nn.Parameter" in str(warning.message)
+    assert not warned(lambda: jacobian.gramian(losses(), layer.parameters()))
+
+
+def test_collocation_points_are_not_taken_for_coefficients():
+    net = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
+    x = torch.randn(6, 2, requires_grad=True)
+
+    def step():
+        u = net(x) * x[:, :1] * (1 - x[:, :1])
+        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        jacobian.gramian([slope.square().mean(), (u - x.sin()).square().mean()])
+
+    assert not warned(step)
+
+
+def test_a_non_leaf_input_outside_the_graph_is_pointed_out():
+    layer = nn.Linear(3, 4)
+    (warning,) = warned(
+        lambda: jacobian.jac(per_sample(layer(torch.randn(6, 3))), layer.weight[:2])
+    )
+    assert "the objectives are not computed from it" in str(warning.message)
+
+
+def test_a_hook_that_would_follow_the_accumulation_is_pointed_out():
+    layer = nn.Linear(3, 4)
+    layer.bias.register_post_accumulate_grad_hook(lambda p: None)
+    (warning,) = warned(lambda: jacobian.aggregate_backward(layer(torch.randn(6, 3)), Mean()))
+    assert "post-accumulate-grad hook" in str(warning.message)
