@@ -7,8 +7,9 @@ import warnings
 import torch
 from torch import nn
 
-from gradwright.modules import BackwardModule, attach, override, rules
+from gradwright.modules import BackwardModule, override, rules
 from tests.benchmarks.timing import interleaved, print_table
+from tests.modules.layers import Coupling, Reversible, ruled
 from tests.workloads import convnet, mlp, transformer
 
 
@@ -89,11 +90,6 @@ class Mixin(Round, BackwardModule):
 class Clipped(BackwardModule):
     def backward(self, grad):
         return grad * (self.inputs.abs() <= 1)
-
-
-def ruled(module, rule):
-    attach(module, rule)
-    return module
 
 
 def small_layers(clock):
@@ -178,32 +174,6 @@ def function_keys(clock):
         print_steps(
             "Rules on functions in `transformer`", interleaved(steps, rounds=21, clock=clock)
         )
-
-
-class Coupling(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.f = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
-
-    def forward(self, a, b):
-        return b, a + self.f(b)
-
-
-class Reversible(BackwardModule):
-    saves = ("outputs",)
-
-    def __init__(self, needs_true_grad):
-        super().__init__()
-        self.needs_true_grad = needs_true_grad
-
-    def backward(self, grad_b, grad_sum):
-        parameters = list(self.f.parameters())
-        with torch.enable_grad():
-            b = self.outputs[0].detach().requires_grad_()
-            through_f, *grads = torch.autograd.grad(self.f(b), [b, *parameters], grad_sum)
-        for parameter, grad in zip(parameters, grads, strict=True):
-            self.set_grad_of(parameter, grad)
-        return grad_sum, grad_b + through_f
 
 
 def megabytes_after_forward(rule):

@@ -60,3 +60,29 @@ def gradient(layer, x, cotangent=None):
     x = x.detach().requires_grad_()
     y = layer(x.clone())
     return torch.autograd.grad(y, x, torch.ones_like(y) if cotangent is None else cotangent)[0]
+
+
+class Coupling(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.f = nn.Sequential(nn.Linear(width, 4 * width), nn.Tanh(), nn.Linear(4 * width, width))
+
+    def forward(self, a, b):
+        return b, a + self.f(b)
+
+
+class Reversible(BackwardModule):
+    saves = ("outputs",)
+
+    def __init__(self, needs_true_grad):
+        super().__init__()
+        self.needs_true_grad = needs_true_grad
+
+    def backward(self, grad_b, grad_sum):
+        parameters = list(self.f.parameters())
+        with torch.enable_grad():
+            b = self.outputs[0].detach().requires_grad_()
+            through_f, *grads = torch.autograd.grad(self.f(b), [b, *parameters], grad_sum)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            self.set_grad_of(parameter, grad)
+        return grad_sum, grad_b + through_f

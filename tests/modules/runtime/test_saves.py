@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from gradwright.modules import BackwardModule, Layer, override, rules
-from tests.modules.layers import Lambda, gradient, ruled
+from tests.modules.layers import Coupling, Lambda, Reversible, gradient, ruled
 
 
 class Exp(BackwardModule):
@@ -44,41 +44,16 @@ def test_rules_that_read_outputs_on_a_residual_block():
         assert_close(gradient(block, x), true)
 
 
-class Coupling(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.f = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 3))
-
-    def forward(self, a, b):
-        return b, a + self.f(b)
-
-
-class Reversible(BackwardModule):
-    saves = ("outputs",)
-    needs_true_grad = False
-
-    def backward(self, grad_b, grad_sum):
-        parameters = list(self.f.parameters())
-        with torch.enable_grad():
-            b = self.outputs[0].detach().requires_grad_()
-            through_f, *grads = torch.autograd.grad(self.f(b), [b, *parameters], grad_sum)
-        for parameter, grad in zip(parameters, grads, strict=True):
-            self.set_grad_of(parameter, grad)
-        return grad_sum, grad_b + through_f
-
-
 @pytest.mark.parametrize("needs_true_grad", [False, True])
 def test_a_rule_that_needs_no_true_gradient_frees_the_layers_graph(needs_true_grad, device):
-    block, inner = Coupling().to(device), []
+    block, inner = Coupling(3).to(device), []
     block.f[1].register_forward_hook(
         lambda *call: inner.append(weakref.ref(call[2].untyped_storage()))
     )
     a, b = (torch.randn(2, 3, device=device, requires_grad=True) for _ in range(2))
     sources = [a, b, *block.parameters()]
     expected = torch.autograd.grad(sum(block(*block(a, b))).square().sum(), sources)
-    rule = Reversible()
-    rule.needs_true_grad = needs_true_grad
-    ruled(block, rule)
+    ruled(block, Reversible(needs_true_grad))
     inner.clear()
     loss = sum(block(*block(a, b))).square().sum()
     assert [reference() is not None for reference in inner] == [needs_true_grad] * 2

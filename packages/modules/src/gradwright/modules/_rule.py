@@ -171,7 +171,7 @@ class BackwardModule(HoldsState, ABC):
             )
         if layer is not None and not isinstance(layer, nn.Module):
             raise ValueError(f"`layer` must be an nn.Module, got {type(layer).__name__}")
-        if layer is not None and self._state is not None:
+        if self._state is not None:
             self._publish(layer, self._state)
         self._layer = layer
         return self

@@ -38,19 +38,20 @@ class HoldsState:
 
     def _own_state(self) -> RuleState:
         if self._state is None:
-            state = RuleState()
-            if self._layer is not None:
-                self._publish(self._layer, state)
-            self._state = state
+            return self._publish(self._layer, RuleState())
         return self._state
 
-    def _publish(self, layer: nn.Module, state: RuleState) -> None:
+    def _publish(self, layer: nn.Module | None, state: RuleState) -> RuleState:
+        """List `state` on `layer`, having noted both, so that `_withdraw` can always undo it."""
         if hasattr(layer, STATE_NAME):
             raise ValueError(
                 f"rule `{type(self).__name__}` has state, but its `{type(layer).__name__}` "
                 f"already has a `{STATE_NAME}`; remove the earlier rule first"
             )
-        layer.add_module(STATE_NAME, state)
+        self._layer, self._state = layer, state
+        if layer is not None:
+            layer.add_module(STATE_NAME, state)
+        return state
 
     def _withdraw(self) -> None:
         if self._layer is not None and self._state is not None:

@@ -169,7 +169,7 @@ class BackwardPass:
         cotangents = per_output(call, given, "cotangents to `vjp`")
         inputs = indices = nests.indices(call.inputs)
         own = self.cotangents  # given those, one nested pass serves the parameters too
-        is_own = bool(own) and all(a is b for a, b in zip(cotangents, own, strict=True))
+        is_own = len(own) > 0 and all(a is b for a, b in zip(cotangents, own, strict=True))
         if is_own:
             others = [i for i in call.defaults if i not in self.collected and i not in inputs]
             indices = inputs + others

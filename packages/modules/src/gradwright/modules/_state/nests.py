@@ -68,7 +68,7 @@ def _sequence_like(value: Any, items: list[Any]) -> Any:
     kind = type(value)
     if hasattr(value, "_make"):  # skips a named tuple's own checks, such as PackedSequence's
         return kind._make(items)
-    if kind in (tuple, list) or hasattr(kind, "n_fields"):  # the latter: what `torch.max` returns
+    if kind in (tuple, list) or kind.__module__ == "torch.return_types":
         return kind(items)
     rebuilt = tuple.__new__(kind, items)  # a subclass's constructor may take anything
     for name, attribute in getattr(value, "__dict__", {}).items():
