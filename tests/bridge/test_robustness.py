@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import subprocess
 import sys
 import warnings
@@ -23,6 +24,7 @@ def run(program):
     assert done.returncode == 0, done.stderr[-2000:]
 
 
+@pytest.mark.slow
 def test_graphs_of_60_000_nodes():
     run("""
 import numpy as np, torch
@@ -49,7 +51,13 @@ def test_a_device_with_a_thread_of_its_own():
         [sys.executable, "-m", "tests.bridge.threaded_device"],
         Path(__file__).parents[2],
     )
-    done = subprocess.run(command, capture_output=True, text=True, cwd=root)
+    done = subprocess.run(
+        command,
+        capture_output=True,
+        text=True,
+        cwd=root,
+        env={**os.environ, "CUDA_VISIBLE_DEVICES": ""},
+    )
     assert done.returncode == 0, done.stderr[-2000:]
 
 

@@ -65,7 +65,9 @@ def test_second_derivatives(pair, mode, x):
     assert_close(HESSIANS[mode](op, x), func.hessian(reference)(x))
 
 
-@pytest.mark.parametrize("make", [expression, rootfinder, nlp])
+@pytest.mark.parametrize(
+    "make", [expression, rootfinder, pytest.param(nlp, marks=pytest.mark.slow)]
+)
 def test_third_derivatives(make, x):
     op, reference = make()
     assert_close(func.jacrev(func.hessian(op))(x), func.jacrev(func.hessian(reference))(x))

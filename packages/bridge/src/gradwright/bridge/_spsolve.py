@@ -73,7 +73,7 @@ def _parts(matrix: Any, n: int) -> tuple[sparse.Pattern, Tensor]:
         raise TypeError(
             f"`A` must be a sparse COO or CSR matrix, or (indices, values), but got {got}."
         )
-    indices, values = torch.as_tensor(matrix[0]), torch.as_tensor(matrix[1])
+    indices, values = (t if isinstance(t, Tensor) else torch.as_tensor(t) for t in matrix)
     if values.ndim != 1 or indices.shape != (2, len(values)) or inexact(indices.dtype):
         raise ValueError(
             "`A` as a pair must hold integer indices [2, nnz] and values [nnz], but holds "

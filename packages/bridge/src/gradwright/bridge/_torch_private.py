@@ -103,7 +103,7 @@ def recorded(function: Callable[..., T], *args: Any) -> T:
     core: Any = torch._C
     autograd, functorch = core._autograd, core._functorch
     modes, layers = core._len_torch_function_stack(), functorch.get_dynamic_layer_stack_depth()
-    guards: list[Any] = []  # each acts once it is made, and leaving it twice does nothing
+    guards: list[Any] = []  # leaving one twice does nothing
     hooks: list[Any] = []
 
     def restore() -> None:
@@ -120,7 +120,9 @@ def recorded(function: Callable[..., T], *args: Any) -> T:
     try:
         try:
             guards.append(core._InferenceMode(False))  # leaving it restores all autograd's flags
+            guards[-1].__enter__()
             guards.append(core._DisableAutocast())
+            guards[-1].__enter__()
             core._set_multithreading_enabled(False)
             while (top := autograd._top_saved_tensors_default_hooks(True)) is not None:
                 hooks.append(top)

@@ -12,6 +12,8 @@ from torch import Tensor
 from .._data import trees
 from .binding import BARE_PATHS, Binding
 
+_ATOMS = frozenset({trees.Placeholder, type(None), bool, int, float, str})
+
 
 def require_callable(name: str, value: Any) -> None:
     if not callable(value):
@@ -35,8 +37,11 @@ def require_dense(call: Binding, i: int, t: Tensor) -> None:
 
 def require_visible(call: Binding) -> None:
     """Refuse a trainable tensor in a container that `trees` does not open."""
-
-    def visit(leaf: Any, path: trees.Path) -> Any:
+    args, kwargs = call.arguments
+    if _ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+        return
+    leaves, paths, _ = trees.flatten(call.arguments, lambda leaf: type(leaf) not in _ATOMS)
+    for leaf, path in zip(leaves, paths, strict=True):
         if isinstance(leaf, (deque, set, frozenset, Mapping, SimpleNamespace)):
             held = vars(leaf) if isinstance(leaf, SimpleNamespace) else leaf
             values = list(held.values() if isinstance(held, Mapping) else held)
@@ -45,9 +50,6 @@ def require_visible(call: Binding) -> None:
                     f"`{call.name}` got a trainable tensor inside a {type(leaf).__name__}, "
                     f"in {_place(call, path)}. Use a tuple, list, dict or dataclass, or detach it."
                 )
-        return leaf
-
-    trees.map_leaves(visit, call.arguments)
 
 
 def misfit(call: Binding, source: str, where: str, problem: Exception) -> RuntimeError:

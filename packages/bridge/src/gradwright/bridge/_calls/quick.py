@@ -79,6 +79,9 @@ def _backward(node: Any, cotangents: tuple[Tensor, ...]) -> Any:
         return None, *Primal(call).pullback(node, cotangents)
     copy, wanted, shapes = call.copy, node.needs_input_grad[1:], node.known[0]
     returned = call.quick_vjp(node, to_array(cotangent, copy))
+    bare = copy and type(returned) is np.ndarray and returned.dtype in _PLAIN
+    if bare and [returned.shape] == shapes:
+        return None, from_numpy(returned.copy())  # the engine casts it to the dtype of the input
     entries = returned if type(returned) is tuple else (returned,)
     if len(entries) == len(shapes) and (copy or len(shapes) == 1):
         gradients: list[Tensor | None] = [None]
@@ -86,7 +89,6 @@ def _backward(node: Any, cotangents: tuple[Tensor, ...]) -> Any:
             if entry is None or not needed:
                 gradients.append(None)
             elif type(entry) is np.ndarray and entry.shape == shape and entry.dtype in _PLAIN:
-                # The engine casts a gradient to the dtype of its input.
                 own = from_numpy(entry.copy()) if copy else to_tensor(entry, None, CPU, False)
                 gradients.append(own)
             else:

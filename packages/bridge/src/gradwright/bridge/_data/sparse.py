@@ -133,9 +133,9 @@ class _Entries(_PatternFunction):
 class _Assemble(_PatternFunction):
     @staticmethod
     def forward(values: Tensor, pattern: Pattern) -> Tensor:
-        matrix = torch.sparse_coo_tensor(
-            pattern.indices, values.detach().clone(), pattern.shape, check_invariants=False
-        ).coalesce()
+        parts = pattern.indices, values.detach().clone(), pattern.shape
+        matrix = torch.sparse_coo_tensor(*parts, device=values.device, check_invariants=False)
+        matrix = matrix.coalesce()
         return matrix.to_sparse_csr() if pattern.layout is torch.sparse_csr else matrix
 
     @staticmethod

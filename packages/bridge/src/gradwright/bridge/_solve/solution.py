@@ -9,6 +9,7 @@ subclass may follow with unknowns that the caller does not see, such as multipli
 """
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._autograd import batching
-from .._autograd.kernels import Point, Request
+from .._autograd.kernels import Layout, Point, Request
 from .._autograd.node import Guard, run
 from .._calls.array_call import ArrayCall
 from .._calls.call import State
@@ -272,6 +273,11 @@ class SolutionCall(ArrayCall):
         except SolveFailed as failure:
             raise RuntimeError(self.no_derivative(failure)) from None
 
+    def complete(self, layout: Layout, results: Group, batch: Shape) -> list[Tensor]:
+        # Autograd's gradients may be views, to which forward mode cannot attach a tangent.
+        found = super().complete(layout, results, batch)
+        return [t.clone(memory_format=torch.contiguous_format) for t in found]
+
     def no_derivative(self, failure: SolveFailed) -> str:
         return f"`{self.name}` has no derivative here. The Jacobian of its residual {failure}."
 
@@ -289,8 +295,10 @@ class SolutionCall(ArrayCall):
         equations = self.equations(solution, point.outputs)
 
         def form(inputs: Sequence[Tensor], outputs: Any, cotangents: Group, tangents: Group) -> Any:
+            wanted = [tangent is not None for tangent in tangents]
             p = [system.cast(t) for t in inputs]
-            p = [t if t.requires_grad else t.requires_grad_(inexact(t.dtype)) for t in p]
+            for t in itertools.compress(p, wanted):
+                t.requires_grad_()
             # Newton steps with A frozen, by a residual of value zero: z stays where it is, and
             # each step makes one more order of its derivatives by p exact.
             z = system.tensor(solution.point).requires_grad_()
@@ -301,7 +309,6 @@ class SolutionCall(ArrayCall):
             v = as_vector(
                 [torch.zeros_like(y) if t is None else t for t, y in pairs if inexact(y.dtype)]
             )
-            wanted = [tangent is not None for tangent in tangents]
             return inner(gradients(inner([z[: len(v)]], [v]), p, wanted, True), tangents)
 
         results = by_autograd(self, point, request, form)
