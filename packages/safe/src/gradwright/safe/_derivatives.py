@@ -92,6 +92,8 @@ class _Field:
         """`[*batch, k]`: component `i` differentiated by column `i % d`."""
         d = len(self.columns)
         if self.k and (rows := self._batched_rows(create_graph)) is not None:
+            if self.k == d:
+                return rows.diagonal(dim1=0, dim2=-1)
             blocks = rows.unflatten(0, (-1, d)).diagonal(dim1=1, dim2=-1)
             return torch.flatten(blocks.movedim(0, -2), -2)
         one_hots = enumerate(self._one_hots())
@@ -262,7 +264,8 @@ def laplacian(
 
     def operator(field: _Field) -> Tensor:
         sums = [first.diagonal(create_graph).sum(-1) for first in field.gradients()]
-        return field.stacked(sums, 0).reshape((*batch, *_components(y, batch)))
+        shape = _components(y, batch)
+        return field.stacked(sums, 0).reshape(*batch, *shape) if shape else sums[0]
 
     return _apply(operator, y, x, batch, _columns(x, batch, dims), create_graph, strict, batched)
 

@@ -166,6 +166,8 @@ class Pullback:
             allow_unused=True,
             is_grads_batched=is_grads_batched,
         )
+        if self._source is not None and self._batchable and not self._source._ran_python:
+            return backward(self._outputs, self._inputs)  # The source's pass met no hook here.
         # Under a transform, `requires_grad` does not say what has a graph.
         watched = (create_graph or self._careful) and not (is_grads_batched or in_transform())
 
