@@ -1,20 +1,24 @@
 """Fixtures and settings shared by every package's tests."""
 
+import contextlib
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from gradwright.jacobian._graph.ops import OPS
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # The GPU checks run without it.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=40,
+        suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+    )
+    settings.load_profile("seeded")
 
 needs_gpu = pytest.mark.gpu
 
