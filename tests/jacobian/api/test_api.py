@@ -244,7 +244,7 @@ BAD_CALLS = [
     (lambda y, p: jacobian.gramian(y, 3), TypeError, "`inputs` must be a tensor or"),
     (lambda y, p: jacobian.aggregate_backward(y, UPGrad), TypeError, "an instance"),
     (lambda y, p: jacobian.aggregate_backward(y, lambda J: J), ValueError, r"shape \(32,\)"),
-    (lambda y, p: jacobian.aggregate_backward(y[:0], Mean()), ValueError, "one objective"),
+    (lambda y, p: jacobian.aggregate_backward(y[:0], UPGrad()), ValueError, "one objective"),
     (lambda y, p: jacobian.aggregate_backward(y, Mean(), loss_scale=0), ValueError, "loss_scale"),
     (lambda y, p: jacobian.aggregate_backward(y, Mean(), rows="shared"), ValueError, "`group`"),
     (lambda y, p: jacobian.jac_to_grad(p, Mean()), ValueError, "must have a .jac"),

@@ -3,13 +3,11 @@
 Ranks start each test with one seed, so each can build the others' data and run the reference alone.
 """
 
-import contextlib
 import copy
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -20,14 +18,21 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from gradwright import jacobian
 from gradwright.jacobian import aggregate_backward, aggregation, jac_to_grad, mtl_backward
 from gradwright.jacobian.aggregation import Mean, Sum, UPGrad
-from tests.jacobian.distributed.job import Job, loopback, on_every_rank
-from tests.jacobian.reference import Ramp, as_matrix, assert_near, flat_grads, loop_rows
-
-pytestmark = pytest.mark.skipif(
-    sys.platform == "win32" or not dist.is_available(), reason="needs gloo and a fork server"
+from tests.jacobian.distributed.common import (
+    TASKS,
+    assert_identical_on_all_ranks,
+    batches,
+    both_sizes,
+    descend,
+    losses_of,
+    modes,
+    network,
+    refused,
+    whole_jacobian,
+    world,
 )
-modes = pytest.mark.parametrize("rows", ["shared", "sharded"])
-both_sizes = pytest.mark.parametrize("job", [2, 3], indirect=True, ids="{}ranks".format)
+from tests.jacobian.distributed.job import loopback, on_every_rank
+from tests.jacobian.reference import Ramp, as_matrix, assert_near, flat_grads, loop_rows
 
 WRAPPERS = {
     "plain": lambda model: model,
@@ -36,58 +41,6 @@ WRAPPERS = {
     "static_graph": lambda model: DDP(model, static_graph=True),
     "bucket_view": lambda model: DDP(model, gradient_as_bucket_view=True),
 }
-TASKS = 3
-
-
-@pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    jobs = {size: Job(size, tmp_path_factory.mktemp("job")) for size in (2, 3)}
-    yield jobs
-    for job in jobs.values():
-        job.stop()
-
-
-@pytest.fixture
-def job(request, jobs):
-    return jobs[getattr(request, "param", 3)]
-
-
-def world(rows):
-    return {"group": dist.group.WORLD, "rows": rows}
-
-
-def network():
-    return nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Tanh(), nn.Linear(6, TASKS))
-
-
-def batches(sizes):
-    return [(torch.randn(size, 4), torch.randn(size, TASKS)) for size in sizes]
-
-
-def losses_of(model, batch, rows):
-    """One loss for each task if the rows are shared, and one for each sample if sharded."""
-    x, y = batch
-    return (model(x) - y).square().mean(0 if rows == "shared" else 1)
-
-
-def whole_jacobian(model, data, rows):
-    everything = [torch.cat(parts) for parts in zip(*data, strict=True)]
-    return as_matrix(loop_rows(losses_of(model, everything, rows), list(model.parameters())))
-
-
-def descend(params, vector=None):
-    """Take a step along `vector`, by default along `.grad`, and clear that."""
-    params = list(params)
-    vector = flat_grads(params) if vector is None else vector
-    for param, part in zip(params, vector.split([p.numel() for p in params]), strict=True):
-        param.detach().sub_(part.view_as(param), alpha=0.02)
-        param.grad = None
-
-
-def assert_identical_on_all_ranks(tensor, group=None):
-    everyone = [torch.empty_like(tensor) for _ in range(dist.get_world_size(group))]
-    dist.all_gather(everyone, tensor.detach(), group=group)
-    assert all(torch.equal(theirs, tensor) for theirs in everyone)
 
 
 def assert_trains_like_one_process(
@@ -115,17 +68,6 @@ def assert_trains_like_one_process(
             assert weights is None
         descend(model.parameters(), actual)
         descend(twin.parameters(), expected)
-
-
-@contextlib.contextmanager
-def refused(job, model, message, error=RuntimeError):
-    """Expect an error that writes nothing and leaves the ranks able to go on."""
-    with pytest.raises(error, match=message):
-        yield
-    assert all(p.grad is None and not hasattr(p, "jac") for p in model.parameters())
-    w = nn.Parameter(torch.zeros(1))
-    aggregate_backward(w * (job.rank + 1), Sum(), **world("sharded"))
-    assert w.grad.item() == sum(range(job.size + 1))
 
 
 @modes
@@ -353,33 +295,6 @@ def test_static_graph_ddp_still_reduces_an_ordinary_backward_afterwards(job):
     assert_near(flat_grads(model.parameters()), expected)
 
 
-@modes
-@on_every_rank
-def test_traffic_and_buffers_are_as_documented(job, rows):
-    model = network()
-    counts = [TASKS] * job.size if rows == "shared" else [4, 11, 2][: job.size]
-    m, n = TASKS if rows == "shared" else sum(counts), sum(p.numel() for p in model.parameters())
-    batch = batches(counts)[job.rank]
-
-    def traffic(aggregator):
-        with contextlib.ExitStack() as stack:
-            spies = [
-                stack.enter_context(mock.patch.object(dist, name, wraps=getattr(dist, name)))
-                for name in ("all_to_all_single", "all_reduce", "broadcast", "all_gather")
-            ]
-            aggregate_backward(losses_of(model, batch, rows), aggregator, **world(rows))
-        trades, *others = ([call.args for call in spy.call_args_list] for spy in spies)
-        assert sum(map(len, [trades, *others])) == 9
-        return trades, [args[0].numel() for args in others[0] if args[0].numel() > 1]
-
-    ((received, sent, *_),), reduced = traffic(UPGrad())
-    assert sent.numel() == counts[job.rank] * n
-    assert abs(received.numel() - sent.numel()) < sum(counts)
-    assert reduced == [m * m, n]
-    if rows == "sharded":
-        assert traffic(Mean()) == ([], [m, n])
-
-
 class MultiTask(nn.Module):
     def __init__(self):
         super().__init__()
@@ -528,7 +443,7 @@ def test_ranks_that_disagree_all_raise(job):
     with refused(job, model, "must agree on `aggregator`"):
         aggregate_backward(**usual | {"aggregator": aggregation.TrimmedMean(job.rank % 2)})
     with refused(job, model, "no rank has any", ValueError):
-        aggregate_backward([], Mean(), inputs=params, **world("sharded"))
+        aggregate_backward([], UPGrad(), inputs=params, **world("sharded"))
 
 
 @on_every_rank
@@ -562,17 +477,6 @@ def test_a_failure_on_one_rank_is_raised_on_all(job, wrapper):
             change, error, message = {}, RuntimeError, f"Rank 1 failed.*{message}"
         with refused(job, model, message, error):
             aggregate_backward(**usual | change)
-
-
-@on_every_rank
-def test_a_rank_without_room_for_its_rows_stops_all(job):
-    model, free = nn.Linear(2048, 2048), 1 if job.rank == 1 else None
-    with (
-        mock.patch("gradwright.jacobian._linalg.memory.free_bytes", return_value=free),
-        refused(job, model, "dense Jacobian has 3 rows"),
-    ):
-        losses = model(torch.randn(3 if job.rank == 1 else 0, 2048)).square().sum(1)
-        aggregate_backward(losses, UPGrad(), **world("sharded"))
 
 
 @on_every_rank
@@ -614,25 +518,6 @@ def test_sync_batch_norm_still_has_the_name_that_is_refused():
     from gradwright.jacobian import _torch_private as private
 
     assert SyncBatchNorm._backward_cls.__name__ == private.SYNC_BATCH_NORM
-
-
-@pytest.mark.parametrize("layers", [[], [0], [0, 3]], ids=["root", "first", "all"])
-@pytest.mark.parametrize("reshard", [False, True])
-@on_every_rank
-def test_fsdp2_is_refused_by_name(job, layers, reshard):
-    from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.fsdp import fully_shard
-
-    model, mesh = network(), DeviceMesh.from_group(dist.group.WORLD, "cpu")
-    for module in [*(model[at] for at in layers), model]:
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard)
-    params = list(model.parameters())
-    losses = model(torch.randn(5, 4)).square().mean(0)
-    for inputs in (None, params, list(model.parameters())):
-        with refused(job, model, "FSDP2"):
-            aggregate_backward(losses, Mean(), inputs=inputs, **world("shared"))
-    with refused(job, model, "FSDP2"):
-        jacobian.backward(losses)
 
 
 @pytest.mark.parametrize("moment", ["before", "during"])

@@ -4,19 +4,22 @@
 J is `[m, n]`.
 """
 
-from . import aggregation, sites
+from . import aggregation, compat, scalarization, sites
 from ._api.accumulate import TensorWithJac, accumulate_grads, accumulate_jacs
-from ._api.descent import aggregate_backward, jac_to_grad
+from ._api.descent import aggregate_backward, jac_to_grad, weighted_loss
 from ._api.explain import Explanation, Route, explain
 from ._api.gramians import gramian, row_norms
 from ._api.jacobians import backward, jac
+from ._api.linearize import Linearization, linearize
 from ._api.multitask import mtl_backward
+from ._api.stored import clear_jacs
 from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
 
 __all__ = [
     "Conflicts",
     "Explanation",
+    "Linearization",
     "Route",
     "SlowJacobianWarning",
     "TensorWithJac",
@@ -25,11 +28,16 @@ __all__ = [
     "aggregate_backward",
     "aggregation",
     "backward",
+    "clear_jacs",
+    "compat",
     "explain",
     "gramian",
     "jac",
     "jac_to_grad",
+    "linearize",
     "mtl_backward",
     "row_norms",
+    "scalarization",
     "sites",
+    "weighted_loss",
 ]

@@ -13,10 +13,12 @@ class Conflicts:
     Attributes:
         gramian: `J Jᵀ`, `[m, m]`, in float64.
         weights: The weight of each row, `[m]`, or None if the aggregator has none.
+        names: The name of each row, if the objectives have names. Absent ones have no row.
     """
 
     gramian: Tensor
     weights: Tensor | None
+    names: tuple[str, ...] | None = None
 
     @property
     def norms(self) -> Tensor:

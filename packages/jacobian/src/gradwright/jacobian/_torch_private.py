@@ -15,6 +15,7 @@ from torch.autograd.graph import GradientEdge, Node
 from torch.utils.hooks import RemovableHandle
 
 LEAF = "torch::autograd::AccumulateGrad"
+ERROR = "torch::autograd::Error"
 CDIST = "CdistBackward0"
 COMPILED = "CompiledFunctionBackward"
 REENTRANT_CHECKPOINT = "CheckpointFunctionBackward"
@@ -49,13 +50,16 @@ def is_builtin(name: str) -> bool:
 
 
 def run_backward(
-    starts: Sequence[GradientEdge], seeds: Sequence[Tensor | None], ends: Sequence[GradientEdge]
+    starts: Sequence[GradientEdge],
+    seeds: Sequence[Tensor | None],
+    ends: Sequence[GradientEdge],
+    create_graph: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """Do as `torch.autograd.grad` with `retain_graph` and `allow_unused`, but touch no seed."""
     if not starts:
         return (None,) * len(ends)
     return torch.autograd.graph._engine_run_backward(
-        tuple(starts), tuple(seeds), True, False, tuple(ends), True, accumulate_grad=False
+        tuple(starts), tuple(seeds), True, create_graph, tuple(ends), True, accumulate_grad=False
     )
 
 
@@ -106,11 +110,6 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def has_node_hooks(node: Node) -> bool:
-    with node.register_hook(_drop) as after, node.register_prehook(_drop) as before:
-        return shares_its_place(after) or shares_its_place(before)
-
-
 def shares_its_place(handle: RemovableHandle) -> bool:
     """Tell whether other Python hooks are registered where `handle`'s hook is."""
     return len(handle.hooks_dict_ref() or ()) > 1
@@ -127,20 +126,134 @@ def communicates(node: Node | None, name: str) -> bool:
     return collective or name == SYNC_BATCH_NORM or "c10d" in name
 
 
-def gathered_by_fsdp2(tensors: Iterable[Tensor]) -> bool:
-    """Tell whether any of `tensors` is FSDP2's temporary copy of a sharded parameter."""
+def _fsdp2_states() -> list[Any]:
     registry = sys.modules.get("torch.distributed._composable_state")
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if registry is None or fsdp is None:
-        return False
+        return []
     modules = [m for m in registry._module_state_mapping if isinstance(m, fsdp.FSDPModule)]
-    # Such a copy either stands in for the module's parameter, or has had its memory taken away.
-    installed = {id(parameter) for module in modules for parameter in module.parameters()}
-    return bool(modules) and any(
-        id(t) in installed
-        or (t.layout == torch.strided and t.numel() and not t.untyped_storage().nbytes())
-        for t in tensors
-    )
+    return list({id(state := m._get_fsdp_state()): state for m in modules}.values())
+
+
+def fsdp2_is_in_use() -> bool:
+    return bool(_fsdp2_states())
+
+
+class Fsdp2:
+    """The FSDP2 models that hold any of some tensors, sharded or gathered.
+
+    Attributes:
+        groups: Each stands for the parameters that one collective gathers or reduces.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        everyone = _fsdp2_states()
+        ids = set(map(id, tensors)) if everyone else set()
+        models = {
+            id(state._state_ctx)
+            for state in everyone
+            for group in self._groups_of(state)
+            if any(id(tensor) in ids for pair in self.parameters(group) for tensor in pair)
+        }
+        self._states = [state for state in everyone if id(state._state_ctx) in models]
+        self.groups = [group for state in self._states for group in self._groups_of(state)]
+
+    @staticmethod
+    def _groups_of(state: Any) -> list[Any]:
+        if hasattr(state, "_fsdp_param_groups"):
+            return list(state._fsdp_param_groups)
+        return [state._fsdp_param_group] if state._fsdp_param_group else []  # torch 2.11
+
+    @staticmethod
+    def parameters(group: Any) -> list[tuple[Tensor, Tensor | None]]:
+        """Return each sharded parameter with its gathered one, which the first forward makes."""
+        return [(p.sharded_param, getattr(p, "_unsharded_param", None)) for p in group.fsdp_params]
+
+    def unsupported(self, ranks: list[int]) -> str | None:
+        """Name what keeps the shards in `.grad` from being those of the mean over `ranks`."""
+        for group in self.groups:
+            if group.gradient_divide_factor is not None or group._all_reduce_hook is not None:
+                return "`set_gradient_divide_factor` or `set_all_reduce_hook`"
+            for param in group.fsdp_params:
+                if (mesh := param.sharded_param.device_mesh).ndim != 1:
+                    return "a mesh of several dimensions, as for HSDP or tensor parallelism"
+                if not param.sharded_param.placements[0].is_shard():
+                    return "`replicate`, or other parameters that are not sharded"
+                if has_accumulation_hooks(param.sharded_param):
+                    return "post-accumulate-grad hooks, which would run for each objective"
+            if sorted(members := mesh.mesh.tolist()) != sorted(ranks):
+                return f"a `group` of the ranks {ranks}, when its mesh has {members}"
+        return None
+
+    def has_unreduced_gradients(self) -> bool:
+        """Tell whether a gradient still waits, whole, for FSDP2 to average it."""
+        params = [p for group in self.groups for p in group.fsdp_params]
+        return any(
+            p.unsharded_accumulated_grad is not None or p._unsharded_param.grad is not None
+            for p in params
+            if hasattr(p, "_unsharded_param")
+        )
+
+    @staticmethod
+    def is_gathered(group: Any) -> bool:
+        return bool(group.is_unsharded)
+
+    @staticmethod
+    def gather(group: Any) -> None:
+        group.unshard()
+        group.wait_for_unshard()
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """Start without gradients and reduce in every pass. Afterwards all is as it was."""
+        settings: list[tuple[Any, str, object]] = []
+        settings += [(state._state_ctx, "is_last_backward", True) for state in self._states]
+        for group in self.groups:
+            settings += [(group, "reduce_grads", True), (group, "all_reduce_grads", True)]
+            settings += [(p, "unsharded_accumulated_grad", None) for p in group.fsdp_params]
+            tensors = [t for pair in self.parameters(group) for t in pair if t is not None]
+            settings += [(tensor, "grad", None) for tensor in tensors]
+        with contextlib.ExitStack() as undo:
+            for owner, name, value in settings:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            try:
+                yield
+            except BaseException:
+                self._abandon_pass()
+                raise
+
+    def _abandon_pass(self) -> None:
+        for state in self._states:
+            state._training_state = idle = type(state._training_state).IDLE
+            state._state_ctx.post_backward_final_callback_queued = False
+            for group in self._groups_of(state) if state._is_root is not None else ():
+                group._training_state = idle
+                group.finalize_backward()
+                group.reshard()
+                group.comm_ctx.post_forward_order.clear()
+
+    @contextlib.contextmanager
+    def announcing(
+        self, gathering: Callable[[Any], None], reducing: Callable[[Any], None]
+    ) -> Iterator[None]:
+        """Call these with a group before it gathers its parameters, or reduces their gradients."""
+
+        def unshard(group: Any, *args: Any, **kwargs: Any) -> None:
+            if not group.is_unsharded and group._all_gather_result is None:
+                gathering(group)
+            type(group).unshard(group, *args, **kwargs)
+
+        def post_backward(group: Any, *args: Any) -> None:
+            reducing(group)
+            type(group).post_backward(group, *args)
+
+        with contextlib.ExitStack() as undo:
+            for group in self.groups:
+                for method in (unshard, post_backward):
+                    undo.callback(vars(group).pop, method.__name__, None)
+                    setattr(group, method.__name__, functools.partial(method, group))
+            yield
 
 
 @contextlib.contextmanager
@@ -196,6 +309,27 @@ def _expendable(value: Any) -> Any:
     return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
 
 
+def thread_state_restorer() -> Callable[[], None]:
+    """Return a function that puts this thread's autograd and autocast modes back as they are."""
+    C = torch._C
+    grad, threads = torch.is_grad_enabled(), C._is_multithreading_enabled()
+    casts = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
+    modes, group = C._len_torch_function_stack(), C._get_graph_exec_group()
+    overrides = C._get_torch_function_state()
+
+    def restore() -> None:
+        C._set_torch_function_state(overrides)
+        while C._len_torch_function_stack() > modes:
+            C._pop_torch_function_stack()
+        C._set_grad_enabled(grad)
+        C._set_multithreading_enabled(threads)
+        C._set_graph_exec_group(group)
+        for kind, enabled in casts.items():
+            torch.set_autocast_enabled(kind, enabled)
+
+    return restore
+
+
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:
     """Within this context a checkpointed region is recomputed once, not once per saved tensor."""
     return torch.utils.checkpoint.GraphExecGroup()
@@ -220,7 +354,7 @@ def _raw_saved_attributes(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def _drop(*values: object) -> None:
+def _drop(tensor: Tensor) -> None:
     return None
 
 

@@ -1,7 +1,7 @@
 """Checks on what callers pass, all made before anything is computed or written."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 
 import torch
@@ -11,8 +11,12 @@ from .. import _torch_private as private
 from .._compute.notices import warn_once
 from .._graph.graph import Graph
 from .._ownership.coefficients import is_coefficient
+from ..aggregation._names import Names
 
-Tensors = Tensor | Iterable[Tensor]
+Tensors = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | nn.Module
+"""A dict stands for its values, and a module for its parameters."""
+
+Losses = Tensor | Sequence[Tensor] | Mapping[str, Tensor | None]
 
 
 class NoGradientError(RuntimeError, ValueError):
@@ -22,15 +26,46 @@ class NoGradientError(RuntimeError, ValueError):
 def tensor_list(value: Tensors, name: str) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
+    if isinstance(value, nn.Module) and not isinstance(value, nn.ParameterList):
+        return list(value.parameters())
     if not isinstance(value, Iterable):
         raise TypeError(
             f"`{name}` must be a tensor or an iterable of tensors, but is {type(value).__name__}."
         )
-    tensors = list(value)
-    for at, tensor in enumerate(tensors):
+    entries = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
+    for at, tensor in entries.items():
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"`{name}[{at}]` must be a tensor, but is {type(tensor).__name__}.")
-    return tensors
+            raise TypeError(f"`{name}[{at!r}]` must be a tensor, but is {type(tensor).__name__}.")
+    return list(entries.values())
+
+
+def _output_list(value: Tensors, name: str) -> list[Tensor]:
+    if isinstance(value, nn.Module) and not isinstance(value, nn.ParameterList):
+        raise TypeError(f"`{name}` must be tensors that a model computed, but is a module.")
+    return tensor_list(value, name)
+
+
+def named_losses(value: Losses, name: str) -> tuple[list[Tensor], Names | None]:
+    """Return the losses that are present, and their names if they have any."""
+    if not isinstance(value, Mapping):
+        return _output_list(value, name), None
+    if not value or not all(isinstance(key, str) for key in value):
+        raise ValueError(
+            f"The keys of `{name}` must be one or more strings, but are {list(value)}."
+        )
+    present = {key: loss for key, loss in value.items() if loss is not None}
+    for key, loss in zip(present, tensor_list(present, name), strict=True):
+        if loss.numel() != 1:
+            raise ValueError(
+                f"`{name}[{key!r}]` must be one number, or None if it is absent, but has shape "
+                f"{tuple(loss.shape)}. Reduce it, or give each element a name."
+            )
+        if not loss.requires_grad:
+            raise NoGradientError(
+                f"`{name}[{key!r}]` must require grad, but does not: it is a constant, is detached "
+                "or was computed under no_grad. Pass None for an objective that is absent."
+            )
+    return list(present.values()), Names(tuple(value), tuple(present))
 
 
 def unique(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -43,7 +78,7 @@ def trainable(value: Tensors, name: str) -> list[Tensor]:
 
 
 def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Tensor]:
-    outputs = tensor_list(value, name)
+    outputs = _output_list(value, name)
     if torch.is_inference_mode_enabled():
         raise RuntimeError(f"`{name}` cannot be differentiated inside torch.inference_mode().")
     refuse_mps(outputs)
@@ -135,11 +170,11 @@ def refuse_mps(tensors: Iterable[Tensor]) -> None:
 def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
     inputs = list(inputs)
     sharded = any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs)
-    sharded = sharded or private.gathered_by_fsdp2(inputs)
+    sharded = sharded or bool(private.Fsdp2(inputs).groups)
     if sharded or (graph is not None and private.FSDP2 in graph.structure.kinds):
         raise RuntimeError(
-            "FSDP2 (fully_shard) and DTensor parameters are not supported: the graph's tensors "
-            "are not the ones that the optimiser holds. Use a plain or a DDP-wrapped model."
+            "This function does not support FSDP2 (fully_shard) or DTensor parameters. For FSDP2, "
+            "use `aggregate_backward` or `weighted_loss` with a `group`."
         )
 
 

@@ -1,50 +1,67 @@
-"""From a Jacobian to `.grad`: `aggregate_backward` and `jac_to_grad`."""
+"""From objectives to one gradient: `aggregate_backward`, `weighted_loss` and `jac_to_grad`."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import overload
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._compute.core import Method, differentiate
-from .._conflicts import Conflicts
-from .._distributed.exchange import aggregate_across, check_aggregator
-from .._distributed.ranks import (
-    Declaration,
-    Ranks,
-    RowMode,
-    agreement,
-    ranks_of,
-    refuse_collective_backward,
-    together,
-)
+from .._compute.core import Method
+from .._compute.features import Features
+from .._distributed.exchange import sum_over_ranks
+from .._distributed.ranks import RowMode, ranks_of
 from .._graph.passes import differentiating
-from .._linalg.matrix import Jacobian
-from .._linalg.memory import require_gramian_room, require_room
-from .._linalg.precision import at_least_float32, exact_arithmetic
-from .._linalg.rows import DenseRows
-from ..aggregation import Aggregator
-from ..aggregation._apply import (
-    AnyAggregator,
-    Needs,
-    aggregate,
-    discards_rows,
-    needs,
-    works_by_column,
-)
+from .._interrupts import interruptible
+from .._linalg.precision import at_least_float32
+from ..aggregation._apply import AnyAggregator, Needs, Update, needs
 from . import arguments
 from .accumulate import accumulate_own_grads, check_receivers
-from .gramians import problem
+from .step import Problem, Report, Step, Weights
+from .stored import clear_jacs, stored_jacobian
 
-Report = Callable[[Conflicts], object]
+
+@overload
+def aggregate_backward(
+    losses: Mapping[str, Tensor | None],
+    aggregator: AnyAggregator,
+    *,
+    inputs: arguments.Tensors | None = ...,
+    at: arguments.Tensors | None = ...,
+    retain_graph: bool = ...,
+    loss_scale: float = ...,
+    group: "dist.ProcessGroup | None" = ...,
+    rows: RowMode | None = ...,
+    local: bool = ...,
+    report: Report | None = ...,
+    method: Method = ...,
+) -> dict[str, Tensor] | None: ...
 
 
+@overload
 def aggregate_backward(
     losses: Sequence[Tensor] | Tensor,
     aggregator: AnyAggregator,
     *,
-    inputs: Iterable[Tensor] | None = None,
+    inputs: arguments.Tensors | None = ...,
+    at: arguments.Tensors | None = ...,
+    retain_graph: bool = ...,
+    loss_scale: float = ...,
+    group: "dist.ProcessGroup | None" = ...,
+    rows: RowMode | None = ...,
+    local: bool = ...,
+    report: Report | None = ...,
+    method: Method = ...,
+) -> Tensor | None: ...
+
+
+@interruptible
+def aggregate_backward(
+    losses: arguments.Losses,
+    aggregator: AnyAggregator,
+    *,
+    inputs: arguments.Tensors | None = None,
+    at: arguments.Tensors | None = None,
     retain_graph: bool = False,
     loss_scale: float = 1.0,
     group: "dist.ProcessGroup | None" = None,
@@ -52,19 +69,25 @@ def aggregate_backward(
     local: bool = False,
     report: Report | None = None,
     method: Method = "auto",
-) -> Tensor | None:
+) -> Weights:
     """Add `aggregator(J)` to the inputs' `.grad`, where J is the Jacobian of `losses`.
 
-    On one process, an aggregator that has `.weights(G)` works without J being formed.
+    An aggregator that has `.weights(G)` works without J being formed.
 
     Args:
-        losses: Each element is one objective. With `rows="sharded"` a rank may have none.
+        losses: Each element is one objective. In a dict, None is one that is absent from this
+            step. If there are none, a norm aggregator gives zeros.
         aggregator: One of `gradwright.jacobian.aggregation`, or any function `[m, n] -> [n]`.
-        inputs: By default the graph's `nn.Parameter` leaves. Frozen ones are skipped.
+        inputs: Tensors, a dict of them or a module; by default the graph's `nn.Parameter` leaves.
+            Frozen ones are skipped.
+        at: Features, from which the losses are computed. J is then taken by these, and its
+            aggregate goes down to the inputs in one pass. Along paths that avoid the features,
+            the inputs get the sum of the objectives' gradients.
         retain_graph: Whether to keep the graph's saved tensors for another call.
         loss_scale: What `losses` were multiplied by. The aggregator sees `J / loss_scale`, and
             `.grad` stays scaled.
-        group: The ranks over which J is spread. All of them get the same `.grad`.
+        group: The ranks over which J is spread. All of them get the same `.grad`, or under FSDP2
+            their shards of it.
         rows: Required with `group`. `"shared"`: J is the mean of the ranks' Jacobians.
             `"sharded"`: J is their concatenation.
         local: In a job of several ranks, confirms that this rank aggregates on its own.
@@ -72,37 +95,102 @@ def aggregate_backward(
         method: `"loop"` forces the reference: one backward pass for each row.
 
     Returns:
-        The weight of each row of J, or None if the aggregator has no weights.
+        The weight of each row of J, or None if the aggregator has no weights. For a dict of
+        losses it is a dict with every name, and 0 for the absent.
     """
-    ranks = ranks_of(group, rows, local)
-    with agreement(ranks) as declaration:
-        losses = arguments.tensor_list(losses, "losses")
-        if rows == "sharded" and not any(loss.numel() for loss in losses):
-            losses = _idle(losses, inputs)
-        request, objectives = problem(losses, "losses", inputs, method)
-        graph, targets = request.graph, request.inputs
-        check_receivers(targets, "inputs", "grad")
-        if ranks is not None:
-            refuse_collective_backward(graph)
-            if inputs is None:
-                declaration.describe_found("inputs", targets, graph)
-        scale = _declare(
-            declaration, ranks, objectives.count, targets, aggregator, loss_scale, report
-        )
-        with differentiating(request):
-            work = differentiate(request, objectives, method)
-            if not discards_rows(aggregator) and work.overflows(scaled=scale != 1):
-                jacobian = Jacobian.not_finite(objectives.count, targets)
-            else:
-                jacobian = work.finish()
-    weights = _descend(jacobian, aggregator, scale, ranks, report)
+    step = Step(aggregator, ranks_of(group, rows, local))
+    with step.agreement():
+        problem = step.problem(losses, inputs, method)
+        _check_receivers(problem.receivers)
+        features = None if at is None else step.features(problem, at)
+        step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
+    update = step.update(problem) if features is None else _at(step, problem, features)
+    weights = step.conclude(update)
+    accumulate_own_grads(problem.receivers, update.gradients)
     if not retain_graph:
-        graph.release(targets)
+        problem.request.graph.release(problem.request.inputs)
     return weights
 
 
+def _check_receivers(inputs: Sequence[Tensor]) -> None:
+    for at, tensor in enumerate(inputs):
+        if not (tensor.is_leaf or tensor.retains_grad):
+            raise ValueError(
+                f"`inputs[{at}]` must be a leaf, but is computed from other tensors. To aggregate "
+                "at features and train what lies below them, pass them as `at`. For a .grad of "
+                "their own, call retain_grad()."
+            )
+
+
+def _at(step: Step, problem: Problem, features: Features) -> Update:
+    with step.together(), differentiating(problem.request):
+        jacobian = features.jacobian(problem.method)
+    update = step.aggregate(jacobian, apart=True)
+    del jacobian
+    ranks = step.ranks
+    with step.together(), differentiating(problem.request):
+        shares = ranks.layout.shares[list(ranks.holding.places)] if ranks else None
+        gradients = features.gradients(update.gradients, shares)
+    if ranks is not None:
+        sum_over_ranks(ranks, gradients)
+    return update._replace(gradients=gradients)
+
+
+@interruptible
+def weighted_loss(
+    losses: arguments.Losses,
+    aggregator: AnyAggregator,
+    *,
+    inputs: arguments.Tensors | None = None,
+    group: "dist.ProcessGroup | None" = None,
+    rows: RowMode | None = None,
+    local: bool = False,
+    report: Report | None = None,
+    loss_scale: float = 1.0,
+    method: Method = "auto",
+) -> Tensor:
+    """Return `Σ wᵢ · lossᵢ`, where the constants w are the aggregator's weights for the Gramian.
+
+    Its gradient is the aggregator's update, so any trainer can back-propagate it. No `.grad` is
+    written and the graph is kept. With a `group`, the mean of the ranks' results is that sum,
+    since DDP and FSDP2 average their gradients.
+
+    The other arguments are those of `aggregate_backward`.
+
+    Args:
+        losses: The objectives, not scaled.
+        aggregator: It must have `.weights(G)`.
+        inputs: What the Gramian is taken by. Other parameters get the same weighted sum.
+        loss_scale: The passes that choose the weights run on the losses times this, which keeps
+            float16 gradients from underflowing. The result is not scaled.
+    """
+    step = Step(aggregator, ranks_of(group, rows, local))
+    with step.agreement():
+        if needs(aggregator) is Needs.MATRIX:
+            raise TypeError(
+                "`aggregator` must have `.weights(G)` and no forward hooks for its update to be "
+                f"the gradient of a weighted loss, but is {aggregator!r}. Use `aggregate_backward`."
+            )
+        problem = step.problem(losses, inputs, method, arguments.checked_loss_scale(loss_scale))
+        step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
+    update = step.update(problem, combine=False)
+    step.conclude(update)
+    assert update.weights is not None
+    weights, ranks = update.weights.detach(), step.ranks
+    if ranks is not None:
+        weights = ranks.holding.weights(weights) * ranks.size
+    device = problem.losses[0].device if problem.objectives.count else weights.device
+    parts = [loss.reshape(-1).to(device, at_least_float32(loss.dtype)) for loss in problem.losses]
+    if not problem.objectives.count and problem.shards is None:  # Every input gets its zeros.
+        parts += [tensor.reshape(-1)[:0].abs().to(device) for tensor in problem.receivers]
+    values = torch.cat(parts)
+    weights = weights.to(values, copy=True)
+    return (values.masked_fill(weights == 0, 0) * weights).sum()
+
+
+@interruptible
 def jac_to_grad(
-    tensors: Iterable[Tensor],
+    tensors: arguments.Tensors,
     /,
     aggregator: AnyAggregator,
     *,
@@ -113,127 +201,33 @@ def jac_to_grad(
     rows: RowMode | None = None,
     local: bool = False,
     report: Report | None = None,
-) -> Tensor | None:
+) -> Weights:
     """Aggregate the `.jac` of `tensors`, and add the result to their `.grad`.
 
     The other arguments and the result are those of `aggregate_backward`.
 
     Args:
-        tensors: Each has a `.jac`, all with one number of rows. Frozen ones are skipped.
+        tensors: Each has a `.jac`, all with one number of rows unless the rows have names. Frozen
+            ones are skipped, and so are the heads that `mtl_backward` has given their `.grad`.
         aggregator: One of `gradwright.jacobian.aggregation`, or any function `[m, n] -> [n]`.
         retain_jac: Whether to keep the `.jac`.
         optimize_gramian_computation: Makes it an error if the aggregator cannot work from the
             Gramian. One that can never has the Jacobians concatenated, whatever this says.
     """
-    ranks = ranks_of(group, rows, local)
-    with agreement(ranks) as declaration:
-        jacobian = _stored_jacobian(arguments.tensor_list(tensors, "tensors"))
-        targets = jacobian.inputs
-        scale = _declare(declaration, ranks, jacobian.m, targets, aggregator, loss_scale, report)
+    step = Step(aggregator, ranks_of(group, rows, local))
+    with step.agreement():
+        given = step.located(arguments.tensor_list(tensors, "tensors"))
+        jacobian, step.names = stored_jacobian(given, keep_unused=step.ranks is not None)
+        check_receivers(jacobian.inputs, "tensors", "grad")
+        step.declare(jacobian.m, jacobian.inputs, loss_scale, report)
         if optimize_gramian_computation and needs(aggregator) is Needs.MATRIX:
             raise ValueError(
                 "With `optimize_gramian_computation=True`, `aggregator` must have `.weights(G)` "
                 f"and no forward hooks, but is {aggregator!r}."
             )
-    weights = _descend(jacobian, aggregator, scale, ranks, report)
-    if not retain_jac:
-        for tensor in targets:
-            delattr(tensor, "jac")
-    return weights
-
-
-def _idle(losses: list[Tensor], inputs: Iterable[Tensor] | None) -> list[Tensor]:
-    """Return losses to go on with for a rank that has no objectives, and perhaps no graph."""
-    if connected := [loss for loss in losses if loss.requires_grad]:
-        return connected
-    if inputs is None:
-        raise ValueError("A rank without losses must pass `inputs`, but it is None.")
-    return [torch.empty(0, requires_grad=True)]
-
-
-def _stored_jacobian(tensors: list[Tensor]) -> Jacobian:
-    arguments.refuse_fsdp(None, tensors)
-    arguments.refuse_mps(tensors)
-    stored: dict[int, Tensor] = {}
-    for at, tensor in enumerate(tensors):
-        jac = getattr(tensor, "jac", None)
-        if not tensor.requires_grad:
-            continue
-        if not isinstance(jac, Tensor):
-            raise ValueError(
-                f"`tensors[{at}]` must have a .jac, but has none. Call `backward` or "
-                "`mtl_backward` first, and list it in their inputs if the losses may not use it."
-            )
-        if jac.ndim == 0 or jac.shape[1:] != tensor.shape:
-            raise ValueError(
-                f"Each row of `tensors[{at}].jac` must have shape {tuple(tensor.shape)}, but the "
-                f".jac has shape {tuple(jac.shape)}."
-            )
-        stored[id(tensor)] = jac.detach().to_dense()
-    if not (targets := arguments.trainable(tensors, "tensors")):
-        raise ValueError("`tensors` must hold a tensor that requires grad, but is empty or frozen.")
-    check_receivers(targets, "tensors", "grad")
-    jacobians = list(stored.values())
-    arguments.check_same_rows(jacobians, "tensors")
-    return Jacobian(len(jacobians[0]), targets, dict(enumerate(map(DenseRows, jacobians))))
-
-
-def _declare(
-    declaration: Declaration,
-    ranks: Ranks | None,
-    m: int,
-    inputs: Sequence[Tensor],
-    aggregator: AnyAggregator,
-    loss_scale: float,
-    report: Report | None,
-) -> float:
-    """Check an aggregation's arguments, note what the ranks must share, and return the scale."""
-    need, scale = needs(aggregator), arguments.checked_loss_scale(loss_scale)
-    if report is not None and not callable(report):
-        raise TypeError(f"`report` must be None or callable, but is {report!r}.")
-    if not m and (ranks is None or ranks.mode == "shared"):
-        raise ValueError("There must be at least one objective to aggregate, but there are none.")
-    if ranks is not None:
-        check_aggregator(aggregator, ranks)
-        declaration.m = m
-        declaration.describe("inputs", inputs)
-        declaration.settings["`aggregator`"] = _description(aggregator)
-        shown = "columns" if works_by_column(aggregator) else need.name.lower()
-        declaration.settings["what `aggregator` is shown, which hooks change"] = shown
-        declaration.settings["`loss_scale`"] = str(scale)
-        declaration.reports = report is not None
-    elif need is Needs.MATRIX:
-        remedy = "An aggregator that has `.weights(G)` works without forming it."
-        require_room(m, inputs, "The dense Jacobian", remedy, copies=2)
-    if ranks is None and (need is Needs.GRAMIAN or report is not None):
-        require_gramian_room(m, torch.float64, inputs[0].device)
-    return scale
-
-
-def _description(aggregator: AnyAggregator) -> str:
-    """Return the aggregator's name and settings, without what is particular to one process."""
-    if isinstance(aggregator, Aggregator):
-        return re.sub(r", device='[^']*'| at 0x\w+", "", repr(aggregator))
-    return str(getattr(aggregator, "__name__", type(aggregator).__name__))
-
-
-def _descend(
-    jacobian: Jacobian,
-    aggregator: AnyAggregator,
-    scale: float,
-    ranks: Ranks | None,
-    report: Report | None,
-) -> Tensor | None:
-    with exact_arithmetic(jacobian.inputs):
-        if ranks is None:
-            update = aggregate(jacobian, aggregator, scale, report=report is not None)
-        else:
-            update = aggregate_across(ranks, jacobian, aggregator, scale)
-    weights = update.weights
-    if weights is not None:
-        weights = weights.to(at_least_float32(jacobian.dtype))
-    with together(ranks if ranks is not None and ranks.reporting else None):
-        if report is not None and update.gramian is not None:
-            report(Conflicts(update.gramian, weights))
+    update = step.aggregate(jacobian)
+    weights = step.conclude(update)
     accumulate_own_grads(jacobian.inputs, update.gradients)
+    if not retain_jac:
+        clear_jacs(jacobian.inputs)
     return weights

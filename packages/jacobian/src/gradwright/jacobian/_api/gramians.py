@@ -1,25 +1,32 @@
 """Inner products of the Jacobian's rows: `gramian` and `row_norms`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .._compute.core import Method, differentiate
+from .._compute.differentiable import differentiable_rows
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
+from .._interrupts import interruptible
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room
 from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.products import as_real_matrix
 from .._linalg.rows import DenseRows, Rows
+from ..aggregation._base import known_gramians
 from . import arguments
 
 
+@interruptible
 def gramian(
     outputs: Sequence[Tensor] | Tensor,
-    inputs: Iterable[Tensor] | None = None,
+    inputs: arguments.Tensors | None = None,
     *,
     method: Method = "auto",
+    create_graph: bool = False,
 ) -> Tensor:
     """Return `J Jᵀ`, `[m, m]`, without forming J where factors serve. The graph is kept.
 
@@ -29,21 +36,30 @@ def gramian(
         outputs: What to differentiate. Each element is one of the m rows, in order.
         inputs: By default the graph's `nn.Parameter` leaves. Frozen ones are skipped.
         method: `"loop"` forces the reference: one backward pass for each row.
+        create_graph: Whether the result can be differentiated. That takes a recorded pass for each
+            row, and forms J.
     """
     request, objectives = problem(outputs, "outputs", inputs, method)
     empty = Jacobian(objectives.count, request.inputs, {})
     require_gramian_room(empty.m, dtype := at_least_float32(empty.dtype), empty.device)
+    if create_graph:
+        with differentiable_rows(request, objectives) as blocks:
+            matrix = _side_by_side(blocks, dtype)
+            return matrix @ matrix.T
     with differentiating(request):
         jacobian = differentiate(request, objectives, method).finish()
     with exact_arithmetic(request.inputs):
-        return jacobian.gramian(dtype)
+        known_gramians[result := jacobian.gramian(dtype)] = True
+    return result
 
 
+@interruptible
 def row_norms(
     outputs: Sequence[Tensor] | Tensor,
-    inputs: Iterable[Tensor] | None = None,
+    inputs: arguments.Tensors | None = None,
     *,
     method: Method = "auto",
+    create_graph: bool = False,
 ) -> Tensor:
     """Return the norm of each objective's gradient, `[m]`, in memory linear in m.
 
@@ -51,6 +67,11 @@ def row_norms(
     dropped as soon as they are measured.
     """
     request, objectives = problem(outputs, "outputs", inputs, method)
+    if create_graph:
+        dtype = at_least_float32(Jacobian(objectives.count, request.inputs, {}).dtype)
+        with differentiable_rows(request, objectives) as blocks:
+            norms: Tensor = torch.linalg.vector_norm(_side_by_side(blocks, torch.float64), dim=1)
+            return norms.to(dtype)
     with differentiating(request):
         work = differentiate(request, objectives, method)
         jacobian = work.so_far()
@@ -64,6 +85,10 @@ def row_norms(
             chunk = Jacobian(rows.stop - rows.start, inputs, blocks)
             squares[rows] += chunk.squared_norms().to(squares.device)
     return squares.sqrt().to(at_least_float32(jacobian.dtype))
+
+
+def _side_by_side(blocks: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+    return torch.cat([as_real_matrix(block).to(blocks[0].device, dtype) for block in blocks], dim=1)
 
 
 def problem(

@@ -1,49 +1,64 @@
 """`mtl_backward`: gradients for each task's head, and a Jacobian for the trunk."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from .. import _torch_private as private
 from .._compute.core import Method
-from .._distributed.exchange import reduce_gradients
-from .._distributed.ranks import RowMode, agreement, checksum, ranks_of, refuse_collective_backward
+from .._compute.features import behind_ddp
+from .._distributed.exchange import sum_over_ranks
+from .._distributed.ranks import RowMode, agreement, ranks_of, refuse_collective_backward, together
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Passes, Request, differentiating
 from .._graph.structure import Edge
+from .._interrupts import interruptible
 from .._linalg.products import all_finite
+from ..aggregation._names import Names
 from . import arguments
-from .accumulate import accumulate_jacs, accumulate_own_grads, check_receivers
-from .jacobians import check_jac_receivers, dense_jacobians
+from .accumulate import accumulate_own_grads, check_receivers
+from .jacobians import dense_jacobians
+from .stored import add_jacs, check_jac_receivers
+
+T = TypeVar("T")
+Entries = Iterable[T] | Mapping[str, T]
+
+_EQUAL_HEADS = (
+    'With rows="sharded" a task\'s parameters belong to its rank, but several ranks have equal '
+    "ones. List copies that must stay equal in `replicated_params`, or pass `replicated_params=()` "
+    "if they are equal by coincidence."
+)
 
 
+@interruptible
 def mtl_backward(
-    tensors: Sequence[Tensor],
+    tensors: arguments.Losses,
     /,
-    features: Sequence[Tensor] | Tensor,
+    features: arguments.Tensors,
     *,
-    grad_tensors: Sequence[Tensor] | None = None,
-    tasks_params: Sequence[Iterable[Tensor]] | None = None,
-    shared_params: Iterable[Tensor] | None = None,
+    grad_tensors: Entries[Tensor] | None = None,
+    tasks_params: Entries[arguments.Tensors] | None = None,
+    shared_params: arguments.Tensors | None = None,
     retain_graph: bool = False,
     parallel_chunk_size: int | None = None,
     group: "dist.ProcessGroup | None" = None,
     rows: RowMode | None = None,
     local: bool = False,
-    replicated_params: Iterable[Tensor] | None = None,
+    replicated_params: arguments.Tensors | None = None,
     method: Method = "auto",
 ) -> None:
     """Add each task's gradient to its head's `.grad`, and their Jacobian to the trunk's `.jac`.
 
     Args:
-        tensors: One loss for each task. With `rows="sharded"` a rank may have none.
+        tensors: One loss for each task, or a dict of them in which None is an absent task. With
+            `rows="sharded"` a rank may have none.
         features: What the trunk hands to the heads. It tells the two kinds of parameter apart.
         grad_tensors: A cotangent for each of `tensors`; required unless they are scalars.
-        tasks_params: Each task's own parameters. By default the leaves between its loss and
-            `features`.
+        tasks_params: Each task's own parameters, in order or by name. By default the leaves
+            between its loss and `features`.
         shared_params: By default the leaves below `features`.
         retain_graph: Whether to keep the graph's saved tensors for another call.
         parallel_chunk_size: How many rows the dense fallback differentiates at once.
@@ -58,43 +73,58 @@ def mtl_backward(
     """
     ranks = ranks_of(group, rows, local)
     with agreement(ranks) as declaration:
+        losses, names = arguments.named_losses(tensors, "tensors")
+        if ranks is not None:
+            ranks.locate(losses)
         arguments.check_options(method, parallel_chunk_size)
         if replicated_params is not None and rows != "sharded":
             raise ValueError(f'`replicated_params` needs rows="sharded", but rows is {rows!r}.')
-        losses = arguments.tensor_list(tensors, "tensors")
-        if losses or rows != "sharded":
+        if losses or (names is None and rows != "sharded"):
             arguments.checked_outputs(losses, "tensors", real=grad_tensors is None)
-        cotangents = _cotangents(losses, grad_tensors)
+        cotangents = _cotangents(losses, names, grad_tensors)
         graph = Graph(losses)
-        shared, heads = _parameters(graph, features, shared_params, tasks_params)
-        own = arguments.unique(parameter for head in heads for parameter in head)
-        check_jac_receivers(shared, len(losses), "shared_params")
+        shared, heads = _parameters(graph, names, features, shared_params, tasks_params)
+        own = arguments.unique(parameter for head in heads.values() for parameter in head)
+        check_jac_receivers(shared, len(losses), "shared_params", names)
         arguments.refuse_fsdp(graph, [*shared, *own])
 
-        exchanged = [] if ranks is None else own
+        replicated = []
         if ranks is not None:
+            ranks.locate(shared)
             refuse_collective_backward(graph)
-            declaration.m = len(losses)
+            declaration.m, declaration.names = len(losses), names
             if ranks.mode == "sharded":
-                exchanged = arguments.trainable(
+                replicated = arguments.trainable(
                     () if replicated_params is None else replicated_params, "replicated_params"
                 )
-                check_receivers(exchanged, "replicated_params", "grad")
-                if replicated_params is None:  # constant initial values are equal by coincidence
-                    varied = (p for p in own if p.numel() and (p != p.flatten()[0]).any())
-                    declaration.heads = set(map(checksum, varied))
-                declaration.describe("replicated_params", exchanged)
+                check_receivers(replicated, "replicated_params", "grad")
+                declaration.describe("replicated_params", replicated)
             else:
                 if tasks_params is None:
                     declaration.describe_found("tasks_params", own, graph)
                 declaration.describe("tasks_params", own)
 
-        receivers = arguments.unique([*own, *exchanged])
+        tasks: Sequence[object] = names.present if names else range(len(losses))
+        used = {id(parameter) for task in tasks for parameter in heads[task]}
+        if rows == "sharded" and replicated_params is None:
+            declaration.claim(
+                [parameter for parameter in own if id(parameter) in used], _EQUAL_HEADS
+            )
+
+    shares = [1.0] * len(losses)
+    if ranks is not None:
+        shares = ranks.layout.shares[list(ranks.holding.places)].tolist()
+    if ranks is not None and ranks.mode == "shared" and own:
+        flags = ranks.any([id(parameter) in used for parameter in own])
+        used = {id(parameter) for parameter, flag in zip(own, flags, strict=True) if flag}
+    with together(ranks):
+        receivers = arguments.unique([*(p for p in own if id(p) in used), *replicated])
         gradients = {id(parameter): torch.zeros_like(parameter) for parameter in receivers}
         request = Request(graph, [*shared, *own], shared_params is None or tasks_params is None)
+        seeds = zip(graph.structure.roots, cotangents, strict=True)
         with differentiating(request):
-            for root, cotangent, head in zip(graph.structure.roots, cotangents, heads, strict=True):
-                _add_gradients(request, (root, cotangent), head, gradients)
+            for task, seed, share in zip(tasks, seeds, shares, strict=True):
+                _add_gradients(request, seed, share, heads[task], gradients)
         if losses:
             objectives = (
                 Objectives(losses) if grad_tensors is None else _one_row_each(losses, cotangents)
@@ -108,22 +138,27 @@ def mtl_backward(
             _share_overflow(list(gradients.values()), jacobians)
 
     if ranks is not None:
-        reduce_gradients(ranks, [gradients[id(parameter)] for parameter in exchanged])
+        exchanged = receivers if rows == "shared" else replicated
+        sum_over_ranks(ranks, [gradients[id(parameter)] for parameter in exchanged])
     accumulate_own_grads(receivers, list(gradients.values()))
-    accumulate_jacs(shared, jacobians)
+    add_jacs(shared, jacobians, names, heads=[*own, *replicated])
     if not retain_graph:
         graph.release([*shared, *own])
 
 
 def _add_gradients(
-    request: Request, seed: tuple[Edge, Tensor], head: list[Tensor], totals: dict[int, Tensor]
+    request: Request,
+    seed: tuple[Edge, Tensor],
+    share: float,
+    head: list[Tensor],
+    totals: dict[int, Tensor],
 ) -> None:
     used = {id(p): edge for p in head if (edge := request.graph.edge_of(p)) is not None}
     if used:
         found = Passes(request, list(used.values())).run([seed])
         for key, gradient in zip(used, found, strict=True):
             if gradient is not None:
-                totals[key] += gradient
+                totals[key].add_(gradient, alpha=share)
 
 
 def _share_overflow(gradients: list[Tensor], jacobians: list[Tensor]) -> None:
@@ -136,13 +171,18 @@ def _share_overflow(gradients: list[Tensor], jacobians: list[Tensor]) -> None:
             jacobian.fill_(torch.nan)
 
 
-def _cotangents(losses: list[Tensor], grad_tensors: Sequence[Tensor] | None) -> list[Tensor]:
+def _cotangents(
+    losses: list[Tensor], names: Names | None, grad_tensors: Entries[Tensor] | None
+) -> list[Tensor]:
     if grad_tensors is not None:
+        if names is not None:
+            given = _by_task(grad_tensors, "grad_tensors", names, len(losses))
+            grad_tensors = [given[task] for task in names.present]
         return arguments.checked_cotangents(
             grad_tensors, "grad_tensors", losses, "tensors", batched=False
         )
     for at, loss in enumerate(losses):
-        if loss.ndim > 0:
+        if loss.ndim > 0 and names is None:
             raise ValueError(
                 f"Without `grad_tensors`, `tensors[{at}]` must be a scalar, but has shape "
                 f"{tuple(loss.shape)}. Pass a list with one loss for each task."
@@ -159,37 +199,37 @@ def _one_row_each(losses: list[Tensor], cotangents: list[Tensor]) -> Objectives:
 
 def _parameters(
     graph: Graph,
+    names: Names | None,
     features: arguments.Tensors,
-    shared_params: Iterable[Tensor] | None,
-    tasks_params: Iterable[Iterable[Tensor]] | None,
-) -> tuple[list[Tensor], list[list[Tensor]]]:
+    shared_params: arguments.Tensors | None,
+    tasks_params: Entries[arguments.Tensors] | None,
+) -> tuple[list[Tensor], dict[object, list[Tensor]]]:
     """Return the trunk's parameters and each head's."""
     boundary = arguments.checked_outputs(features, "features", real=False)
     roots, edges = graph.structure.roots, list(filter(None, map(graph.edge_of, boundary)))
     if shared_params is None:
         trunk = graph if len(edges) == len(boundary) else Graph(boundary)
-        shared = trunk.leaves(_behind_ddp(trunk, filter(None, map(trunk.edge_of, boundary))))
+        shared = trunk.leaves(behind_ddp(trunk, filter(None, map(trunk.edge_of, boundary))))
     else:
         shared = arguments.trainable(shared_params, "shared_params")
     if roots and not edges:
         raise ValueError("`tensors` must be computed from `features`, but depend on none of them.")
 
+    heads: dict[object, list[Tensor]] = {}
     if tasks_params is None:
-        stop = {*edges, *_behind_ddp(graph, edges)}
-        heads = [graph.leaves([root], stop) for root in roots]
+        stop = {*edges, *behind_ddp(graph, edges)}
+        tasks = names.present if names else range(len(roots))
+        for task, root in zip(tasks, roots, strict=True):
+            heads[task] = graph.leaves([root], stop)
     else:
-        heads = [arguments.trainable(h, f"tasks_params[{at}]") for at, h in enumerate(tasks_params)]
-    if len(heads) != len(roots):
-        raise ValueError(
-            f"`tasks_params` must have one entry for each of the {len(roots)} `tensors`, but "
-            f"has {len(heads)}."
-        )
+        for key, given in _by_task(tasks_params, "tasks_params", names, len(roots)).items():
+            heads[key] = arguments.trainable(given, f"tasks_params[{key!r}]")
     in_trunk = set(map(id, shared))
-    for at, head in enumerate(heads):
-        check_receivers(head, f"tasks_params[{at}]", "grad")
+    for at, head in heads.items():
+        check_receivers(head, f"tasks_params[{at!r}]", "grad")
         if both := [parameter for parameter in head if id(parameter) in in_trunk]:
             raise ValueError(
-                f"`tasks_params[{at}]` must have no tensor in common with `shared_params`, but "
+                f"`tasks_params[{at!r}]` must have no tensor in common with `shared_params`, but "
                 f"both hold one of shape {tuple(both[0].shape)}. If the trunk reaches this task "
                 "other than through `features`, add that tensor to `features`. If one compiled "
                 "region holds both trunk and head, pass `shared_params` and `tasks_params`."
@@ -197,17 +237,18 @@ def _parameters(
     return shared, heads
 
 
-def _behind_ddp(graph: Graph, edges: Iterable[Edge]) -> list[Edge]:
-    """Return what the model computed, if DDP has passed all of its outputs through one node."""
-    structure, sources = graph.structure, list[Edge | None]()
-    for node, output in edges:
-        if structure.names[node] != private.DDP_SINK:
-            sources.append((node, output))
-        elif len(structure.inputs[node]) == structure.output_count(node):
-            sources.append(structure.inputs[node][output])
-        else:
-            raise ValueError(
-                "DDP hides where `features` come from, since the model also returns values that "
-                "are not tensors. Return tensors only, or pass `shared_params` and `tasks_params`."
-            )
-    return list(filter(None, sources))
+def _by_task(entries: Entries[T], name: str, names: Names | None, count: int) -> dict[object, T]:
+    """Return each task's entry, by name or position. Absent tasks need not have one."""
+    if isinstance(entries, Mapping | nn.ModuleDict):
+        if names is None:
+            raise TypeError(f"`{name}` goes by name, so `tensors` must be a dict too, but is not.")
+        if missing := [task for task in names.present if task not in entries]:
+            raise ValueError(f"`{name}` must have an entry for the task {missing[0]!r}.")
+        return {task: entries[task] for task in names.every if task in entries}
+    tasks, values = names.every if names else range(count), list(entries)
+    if len(values) != len(tasks):
+        raise ValueError(
+            f"`{name}` must have one entry for each of the {len(tasks)} `tensors`, but has "
+            f"{len(values)}."
+        )
+    return dict(zip(tasks, values, strict=True))

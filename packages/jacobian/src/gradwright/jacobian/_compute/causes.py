@@ -116,7 +116,8 @@ def _why_mixed(graph: Graph, mixed: Mixed | None) -> Cause:
     if mixed.by_uses:
         return Cause(
             f"several objectives depend on the same samples, from the output of {op} down",
-            _FEWER,
+            "For tasks on one trunk, pass its output as `at=features` to `aggregate_backward`, "
+            f"which resolves conflicts there in one pass. Otherwise {_FEWER.lower()}",
         )
     if op == "BatchNorm":
         return Cause(

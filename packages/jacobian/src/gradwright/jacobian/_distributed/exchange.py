@@ -1,21 +1,21 @@
-"""Aggregating a Jacobian whose rows are spread over ranks.
+"""Aggregating a Jacobian that is spread over ranks.
 
-The ranks trade their rows for columns. A rank that holds some columns of every row can compute its
-term of the Gramian and its part of the update, and both are then summed over the ranks.
+Where the parameters are replicated, the ranks trade their rows for columns, a bucket at a time. A
+rank that holds some columns of every row can compute its term of the Gramian. Once the weights are
+known, each rank combines its own rows, and the results are summed.
 
 Whatever can fail on one rank alone, an allocation or the aggregator, runs `together`, so that no
 rank is left waiting in the next collective.
 """
 
-from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._linalg.matrix import Jacobian
-from .._linalg.memory import require_room
+from .._linalg.matrix import Jacobian, laid_out_like
+from .._linalg.memory import require_gramian_room, require_room
 from .._linalg.precision import at_least_float32
 from ..aggregation import ColumnAggregator
 from ..aggregation._apply import (
@@ -29,13 +29,19 @@ from ..aggregation._apply import (
     needs,
     works_by_column,
 )
+from .columns import Columns
+from .layout import Holding
 from .ranks import Ranks
 
+BUCKET_BYTES = 2**24
+"""The most that one collective carries. The exchange holds a few buffers of this size."""
 
-def check_aggregator(aggregator: AnyAggregator, ranks: Ranks) -> None:
-    if ranks.mode == "sharded" and _needs_everything(aggregator):
+
+def check_aggregator(aggregator: AnyAggregator, ranks: Ranks, *, at_features: bool) -> None:
+    if (at_features or ranks.mode == "sharded") and _needs_everything(aggregator):
+        setting = "`at` and a `group`" if at_features else 'rows="sharded"'
         raise TypeError(
-            'With rows="sharded" no rank holds the whole Jacobian, so `aggregator` must have '
+            f"With {setting} no rank holds the whole Jacobian, so `aggregator` must have "
             "`.weights(G)` or be a ColumnAggregator, with no forward hooks and no `forward` of its "
             f"own, but is {aggregator!r}."
         )
@@ -46,110 +52,221 @@ def _needs_everything(aggregator: AnyAggregator) -> bool:
 
 
 def aggregate_across(
-    ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float
+    ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float, *, combine: bool = True
 ) -> Update:
-    """Return on every rank what `aggregate` would return for the whole Jacobian."""
+    """Return on every rank what `aggregate` would, for inputs that all ranks have copies of."""
     if _needs_everything(aggregator):
         return _by_mean_matrix(ranks, local, aggregator, scale)
-    if ranks.mode == "sharded" and needs(aggregator) is Needs.NORMS and not ranks.reporting:
-        return _by_own_rows(ranks, local, aggregator, scale)
-    return _by_columns(ranks, local, aggregator, scale)
+    if isinstance(aggregator, ColumnAggregator):
+        return _by_columns(ranks, local, aggregator, scale)
+    with ranks.together():
+        products = _Products(ranks, aggregator, local.device)
+        # A sharded row's norm is known where the row is, so then the rows stay there.
+        if stay := ranks.mode == "sharded" and products.norms_only:
+            products.add(local, ranks.holding)
+    if not stay:
+        for _, matrix in _trade(ranks, local):
+            with ranks.together():
+                products.add(Jacobian.of_matrix(matrix))
+    weights, gramian = products.weigh(scale)
+    gradients = _combined(ranks, local, weights, discards_rows(aggregator)) if combine else []
+    return Update(gradients, weights, gramian)
+
+
+def aggregate_apart(
+    ranks: Ranks,
+    local: Jacobian,
+    holding: Holding | None,
+    aggregator: AnyAggregator,
+    scale: float,
+    *,
+    combine: bool = True,
+) -> Update:
+    """As `aggregate_across`, where each rank has columns of its own: its shards, or its features.
+
+    Without `holding`, `local` has all rows. The gradients are those of this rank's columns.
+    """
+    with ranks.together():
+        products = _Products(ranks, aggregator, local.device)
+        if ranks.reporting or not works_by_column(aggregator):
+            products.add(local, holding)
+    if isinstance(aggregator, ColumnAggregator):
+        widths = ranks.gather_json(sum(local.widths()))
+        with ranks.one_random_stream(), ranks.together():
+            matrix = local.matrix() if holding is None else holding.spread(local.matrix())
+            vector = aggregator.columns(matrix.div_(scale), sum(widths[: ranks.rank]), sum(widths))
+            gradients = local.split(vector * scale)
+        return Update(gradients, None, products.gramian(scale) if ranks.reporting else None)
+    weights, gramian = products.weigh(scale)
+    with ranks.together():
+        own = weights if holding is None else holding.weights(weights)
+        skip = discards_rows(aggregator)
+        gradients = local.combine(own, skip_unweighted=skip) if combine else []
+    return Update(gradients, weights, gramian)
+
+
+class _Products:
+    """This rank's term of the Gramian, or of its diagonal alone if that is enough."""
+
+    def __init__(self, ranks: Ranks, aggregator: AnyAggregator, device: torch.device) -> None:
+        self._ranks, self._aggregator, m = ranks, aggregator, ranks.layout.m
+        self.norms_only = needs(aggregator) is not Needs.GRAMIAN and not ranks.reporting
+        if not self.norms_only:
+            require_gramian_room(m, torch.float64, device)
+        self._total = torch.zeros((m,) * (2 - self.norms_only), dtype=torch.float64, device=device)
+
+    def add(self, jacobian: Jacobian, holding: Holding | None = None) -> None:
+        if jacobian.m:
+            term = jacobian.squared_norms() if self.norms_only else jacobian.gramian()
+            self._total += term if holding is None else holding.spread_products(term)
+
+    def gramian(self, scale: float) -> Tensor:
+        return _summed(self._total, self._ranks).div_(scale**2)
+
+    def weigh(self, scale: float) -> tuple[Tensor, Tensor | None]:
+        """Return the weights, and the Gramian if there is one."""
+        total = self.gramian(scale)
+        return weigh(self._ranks, self._aggregator, total), None if self.norms_only else total
+
+
+def weigh(ranks: Ranks, aggregator: AnyAggregator, products: Tensor) -> Tensor:
+    """Return the first rank's weights, for the whole Gramian or for its diagonal."""
+    with ranks.one_random_stream(), ranks.together():
+        if products.ndim == 1:
+            weights = from_norms(aggregator, products.sqrt())
+        else:
+            weights = from_gramian(aggregator, products)
+        weights = weights.clone(memory_format=torch.contiguous_format)
+    return _first_ranks(weights, ranks)
+
+
+def _trade(ranks: Ranks, local: Jacobian) -> Iterator[tuple[int, Tensor]]:
+    """Yield, bucket by bucket, where this rank's columns start and all rows of those columns."""
+    layout, size, dtype = ranks.layout, ranks.size, at_least_float32(local.dtype)
+    with ranks.together():
+        columns, counts = Columns(local), [len(holding.places) for holding in layout.holdings]
+        share = max(1, BUCKET_BYTES // (dtype.itemsize * size * max(counts)))
+        share = min(share, max(1, -(-columns.count // size)))
+        sent = torch.empty(size * local.m, share, dtype=dtype, device=local.device)
+        received, matrix = sent.new_empty(sum(counts), share), sent.new_empty(layout.m, share)
+        parts = list(zip(layout.holdings, received.split(counts), strict=True))
+        places = [torch.tensor(h.places, dtype=torch.int64, device=sent.device) for h, _ in parts]
+        shares = layout.shares.to(sent)[:, None]
+    for first in range(0, columns.count, size * share):
+        with ranks.together():
+            for rank, slab in enumerate(sent.view(size, local.m, share)):
+                columns.write(slab, first + rank * share)
+        dist.all_to_all_single(received, sent, counts, [local.m] * size, group=ranks.group)
+        matrix.zero_()
+        for rows, (_, part) in zip(places, parts, strict=True):
+            matrix.index_add_(0, rows, part)
+        start = min(first + ranks.rank * share, columns.count)
+        yield start, matrix.mul_(shares)[:, : columns.count - start]
+
+
+def _combined(ranks: Ranks, local: Jacobian, weights: Tensor, skip: bool) -> list[Tensor]:
+    """Return `weights @ J`, from each rank's own rows and their factors."""
+    gradients: list[Tensor] = []
+    for bucket in _in_buckets(local.inputs):
+        with ranks.together():
+            # The ranks' terms may cancel, so they are not rounded to a parameter's half precision.
+            precise = [tensor.detach().to(at_least_float32(tensor.dtype)) for tensor in bucket]
+            rows = {at: local.blocks.get(len(gradients) + at) for at in range(len(bucket))}
+            blocks = {at: block for at, block in rows.items() if block and local.m}
+            own = ranks.holding.weights(weights)
+            terms = Jacobian(local.m, precise, blocks).combine(own, skip_unweighted=skip)
+            del precise
+        sum_over_ranks(ranks, terms)
+        with ranks.together():
+            gradients += map(laid_out_like, bucket, terms)
+    return gradients
+
+
+def _by_columns(
+    ranks: Ranks, local: Jacobian, aggregator: ColumnAggregator, scale: float
+) -> Update:
+    with ranks.together():
+        products, columns = _Products(ranks, aggregator, local.device), Columns(local)
+        gradients = [tensor.new_zeros(tensor.shape) for tensor in local.inputs]
+        flat = [(torch.view_as_real(g) if g.is_complex() else g).view(-1) for g in gradients]
+    with ranks.one_random_stream():
+        stream = torch.get_rng_state()
+        for start, matrix in _trade(ranks, local):
+            with ranks.together():
+                if ranks.reporting:
+                    products.add(Jacobian.of_matrix(matrix))
+                torch.set_rng_state(stream)  # Each bucket is a shard of one and the same call.
+                vector = aggregator.columns(matrix.div_(scale), start, columns.count) * scale
+                for at, own, place in columns.spans(start, start + len(vector)):
+                    flat[at][own] = vector[place]
+    sum_over_ranks(ranks, gradients)
+    with ranks.together():
+        del flat
+        for at, tensor in enumerate(local.inputs):
+            gradients[at] = laid_out_like(tensor, gradients[at])
+    return Update(gradients, None, products.gramian(scale) if ranks.reporting else None)
 
 
 def _by_mean_matrix(
     ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float
 ) -> Update:
     with ranks.together():
-        _require_room(local)
-        matrix = local.matrix()
-    _summed(matrix, ranks).div_(ranks.size)
+        remedy = "An aggregator that has `.weights(G)` works without forming it."
+        copies = 2 * at_least_float32(local.dtype).itemsize // local.dtype.itemsize
+        require_room(ranks.layout.m, local.inputs, "The dense Jacobian", remedy, copies)
+        matrix = ranks.holding.spread(local.matrix())
+    _summed(matrix, ranks)
     with ranks.one_random_stream(), ranks.together():
         gramian = Jacobian.of_matrix(matrix).gramian() / scale**2 if ranks.reporting else None
         vector, weights = from_matrix(aggregator, matrix, scale)
-    return Update(local.split(_first_ranks(vector, ranks)), weights, gramian)
-
-
-def _by_own_rows(ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float) -> Update:
-    """A row's norm is known where the row is, so the rows stay there, as factors."""
-    start = sum(ranks.counts[: ranks.rank])
-    ours = slice(start, start + local.m)
+        vector = vector.contiguous()
+    _first_ranks(vector, ranks)
     with ranks.together():
-        squares = torch.zeros(sum(ranks.counts), dtype=torch.float64, device=local.device)
-        if local.m:
-            squares[ours] = local.squared_norms()
-    norms = _summed(squares, ranks).sqrt() / scale
-    with ranks.one_random_stream(), ranks.together():
-        weights = from_norms(aggregator, norms)
-    weights = _first_ranks(weights, ranks)
-    with ranks.together():
-        # The ranks' terms may cancel, so they are not rounded to a parameter's half precision.
-        precise = [tensor.detach().to(at_least_float32(tensor.dtype)) for tensor in local.inputs]
-        terms = Jacobian(local.m, precise, local.blocks if local.m else {}).combine(weights[ours])
-    reduce_gradients(ranks, terms)
-    return Update(terms, weights, None)
+        return Update(local.split(vector), weights, gramian)
 
 
-def _by_columns(ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float) -> Update:
-    width = sum(local.widths())
-    ours, matrix = _trade_rows_for_columns(ranks, local, width)
-    shard, gramian, weights = Jacobian.of_matrix(matrix), None, None
-    if ranks.reporting or not works_by_column(aggregator):
-        gramian = _summed(shard.gramian(), ranks) / scale**2
-    vector = matrix.new_zeros(width)
-    with ranks.one_random_stream(), ranks.together():
-        if isinstance(aggregator, ColumnAggregator):
-            vector[ours] = aggregator.columns(matrix.div_(scale), ours.start, width) * scale
-        else:
-            assert gramian is not None
-            weights = from_gramian(aggregator, gramian)
-    if weights is not None:
-        weights = _first_ranks(weights, ranks)
-        vector[ours] = shard.combine(weights, skip_unweighted=discards_rows(aggregator))[0]
-    return Update(local.split(_summed(vector, ranks)), weights, gramian)
+def sum_over_ranks(ranks: Ranks, tensors: Sequence[Tensor]) -> None:
+    """Replace each tensor by its sum over the ranks, taken in float32 at least."""
+    kinds: dict[torch.dtype, list[Tensor]] = {}
+    for tensor in tensors:
+        kinds.setdefault(at_least_float32(tensor.dtype), []).extend(_pieces(tensor))
+    for dtype, pieces in kinds.items():
+        for bucket in _in_buckets(pieces):
+            with ranks.together():
+                sizes = [piece.numel() for piece in bucket]
+                flat = torch.empty(sum(sizes), dtype=dtype, device=bucket[0].device)
+                pairs = list(zip(bucket, flat.split(sizes), strict=True))
+                for piece, part in pairs:
+                    part.view(piece.shape).copy_(piece)
+            _summed(flat, ranks)
+            for piece, part in pairs:
+                piece.copy_(part.view(piece.shape))
 
 
-def _trade_rows_for_columns(ranks: Ranks, local: Jacobian, width: int) -> tuple[slice, Tensor]:
-    """Return this rank's columns of the whole Jacobian, as many elements as its rows had."""
-    total = sum(ranks.counts)
-    bounds = [0, *(width * rows // total for rows in accumulate(ranks.counts))]
-    shares = [stop - start for start, stop in pairwise(bounds)]
-    share = shares[ranks.rank]
-    sizes = [local.m * columns for columns in shares]
-
-    with ranks.together():
-        _require_room(local)
-        dtype = at_least_float32(local.dtype)
-        sent = torch.empty(local.m * width, dtype=dtype, device=local.device)
-        slabs = [slab.view(local.m, n) for slab, n in zip(sent.split(sizes), shares, strict=True)]
-        local.write_columns(slabs)
-        received = sent.new_empty(total * share)
-    dist.all_to_all_single(
-        received, sent, [rows * share for rows in ranks.counts], sizes, group=ranks.group
-    )
-    del sent, slabs
-    ours = slice(bounds[ranks.rank], bounds[ranks.rank + 1])
-    if ranks.mode == "shared":
-        return ours, received.view(ranks.size, local.m, share).mean(0)
-    return ours, received.view(total, share)
+def _size(tensor: Tensor) -> int:
+    return tensor.numel() * at_least_float32(tensor.dtype).itemsize
 
 
-def _require_room(local: Jacobian) -> None:
-    # Two buffers, in float32 at least.
-    copies = 2 * at_least_float32(local.dtype).itemsize // local.dtype.itemsize
-    remedy = "Give each rank fewer objectives, or leave some parameters out of `inputs`."
-    require_room(local.m, local.inputs, "This rank's dense Jacobian", remedy, copies)
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    """Return views that cover `tensor`, none larger than a bucket."""
+    if _size(tensor) <= BUCKET_BYTES or not tensor.ndim:
+        return [tensor]
+    if count := BUCKET_BYTES // _size(tensor[0]):
+        return list(torch.split(tensor, count))
+    return [piece for part in tensor for piece in _pieces(part)]
 
 
-def reduce_gradients(ranks: Ranks, gradients: Sequence[Tensor]) -> None:
-    """Replace each gradient by its mean over the ranks, or with sharded rows by its sum."""
-    buckets: dict[torch.dtype, list[Tensor]] = {}
-    for gradient in gradients:
-        buckets.setdefault(at_least_float32(gradient.dtype), []).append(gradient)
-    for dtype, bucket in buckets.items():
-        flat = torch.cat([gradient.to(bucket[0].device, dtype).flatten() for gradient in bucket])
-        _summed(flat, ranks).div_(ranks.size if ranks.mode == "shared" else 1)
-        for gradient, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
-            gradient.copy_(part.view(gradient.shape))
+def _in_buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Yield runs of tensors that fit in a bucket. A larger one goes alone."""
+    bucket, filled = list[Tensor](), 0
+    for tensor in tensors:
+        if bucket and filled + _size(tensor) > BUCKET_BYTES:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(tensor)
+        filled += _size(tensor)
+    if bucket:
+        yield bucket
 
 
 def _summed(tensor: Tensor, ranks: Ranks) -> Tensor:
@@ -158,7 +275,6 @@ def _summed(tensor: Tensor, ranks: Ranks) -> Tensor:
 
 
 def _first_ranks(tensor: Tensor, ranks: Ranks) -> Tensor:
-    """Return the first rank's value: a last bit of difference would let replicas drift."""
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    """Overwrite with the first rank's value: a last bit of difference would let replicas drift."""
     dist.broadcast(tensor, group=ranks.group, group_src=0)
     return tensor

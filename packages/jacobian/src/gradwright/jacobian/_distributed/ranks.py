@@ -3,7 +3,8 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,8 +14,12 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._graph.graph import Graph
+from ..aggregation._names import Names
+from .layout import Holding, Layout, layout_of, odd_one_out
 
 RowMode = Literal["shared", "sharded"]
+
+_devices: "weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -25,14 +30,22 @@ class Declaration:
         reports: Whether it wants the Gramian, whatever the aggregator needs.
         settings: What must be equal on all ranks, by the name an error should give it.
         remedies: For some of those names, what the error should advise.
-        heads: Checksums of task parameters that are taken to exist on this rank alone.
+        claims: Checksums of tensors that are taken to exist on this rank alone.
+        objection: The error if another rank claims one of them too.
     """
 
     m: int = 0
+    names: Names | None = None
     reports: bool = False
     settings: dict[str, str] = field(default_factory=dict)
     remedies: dict[str, str] = field(default_factory=dict)
-    heads: set[str] = field(default_factory=set)
+    claims: set[str] = field(default_factory=set)
+    objection: str = ""
+
+    def claim(self, tensors: Sequence[Tensor], objection: str) -> None:
+        # Constant initial values are equal by coincidence.
+        varied = (sample for sample in _samples(tensors) if len(set(sample[1])) > 1)
+        self.claims, self.objection = set(map(_digest, varied)), objection
 
     def describe(self, name: str, tensors: Sequence[Tensor]) -> None:
         layout = _digest([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
@@ -43,7 +56,7 @@ class Declaration:
 
     def describe_found(self, name: str, tensors: Sequence[Tensor], graph: Graph) -> None:
         """For tensors found in the graph, which may come in another order on another rank."""
-        values: list[object] = [checksum(tensor) for tensor in tensors]
+        values: list[object] = list(map(_digest, _samples(tensors)))
         if len(set(values)) < len(values):  # only their places in the graph tell equal ones apart
             values += [graph.structure.names, graph.structure.inputs]
         setting = f"the default `{name}`"
@@ -58,37 +71,76 @@ class Ranks:
     """A process group, and how its ranks' rows make up the Jacobian.
 
     Attributes:
-        counts: Each rank's number of rows, once they have agreed.
+        layout: Set once they have agreed.
         reporting: Whether any of them wants the Gramian.
         device: Where messages other than rows are kept.
     """
 
+    layout: Layout
+
     def __init__(self, group: "dist.ProcessGroup", mode: RowMode | None, local: bool) -> None:
         self.group, self.mode, self._local = group, mode, local
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
-        self.counts: list[int] = []
-        self.reporting = False
+        self.reporting = self._have_stopped = False
         kinds = [entry.split(":")[0] for entry in dist.get_backend_config(group).split(",")]
-        self.device = torch.device("cpu" if "cpu" in kinds else kinds[0])
+        self.device = torch.device("cpu")
+        if "cpu" not in kinds:
+            self.device = group.bound_device_id or _devices.get(group) or torch.device(kinds[0])
+
+    def locate(self, tensors: Iterable[Tensor]) -> None:
+        """Keep messages on the model's device, which need not be the current one."""
+        if self.device.type != "cpu" and self.group.bound_device_id is None:
+            fitting = (
+                tensor.device for tensor in tensors if tensor.device.type == self.device.type
+            )
+            # It is remembered for a later call that fails before it has seen a tensor.
+            self.device = _devices[self.group] = next(fitting, self.device)
+
+    @property
+    def holding(self) -> Holding:
+        return self.layout.holdings[self.rank]
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """Run code that does not communicate. If it fails on any rank, all of them raise."""
+        """Run code that communicates only after `meet`. If it fails on any rank, all raise."""
         try:
             yield
         except Exception as error:
-            self._first_failure(error)
+            if not self._have_stopped:
+                self._first_failure(error, 0)
             raise
-        if (failure := self._first_failure(None)) is not None:
+        self.meet(0)
+
+    def meet(self, place: int) -> None:
+        """Raise on all ranks unless all have come to the same numbered `place`."""
+        if (failure := self._first_failure(None, place)) is not None:
             raise RuntimeError(failure)
 
-    def _first_failure(self, error: Exception | None) -> str | None:
-        first = torch.tensor([self.size if error is None else self.rank], device=self.device)
-        dist.all_reduce(first, dist.ReduceOp.MIN, group=self.group)
-        if (rank := int(first)) == self.size:
-            return None
-        message = f"{type(error).__name__}: {error}" if rank == self.rank else None
-        return f"Rank {rank} failed, so no rank took this step. {self._gather_json(message)[rank]}"
+    def _first_failure(self, error: Exception | None, place: int) -> str | None:
+        self._have_stopped = True  # A collective that fails is not followed by another.
+        ours = [self.size if error is None else self.rank, place, -place]
+        least = torch.tensor(ours, device=self.device)
+        dist.all_reduce(least, dist.ReduceOp.MIN, group=self.group)
+        rank, lowest, highest = least.tolist()
+        if rank < self.size:
+            message = f"{type(error).__name__}: {error}" if rank == self.rank else None
+            return (
+                f"Rank {rank} failed, so no rank took this step. {self.gather_json(message)[rank]}"
+            )
+        if lowest != -highest:
+            return (
+                "With FSDP2 the ranks' losses must come through the same sharded modules, in one "
+                "order, but they do not. Run the model on every rank, and let task heads be "
+                "sharded with the root module and not each by itself."
+            )
+        self._have_stopped = False
+        return None
+
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """Tell for each flag whether any rank has set it."""
+        counts = torch.tensor(flags, dtype=torch.int64, device=self.device)
+        dist.all_reduce(counts, group=self.group)
+        return [bool(count) for count in counts.tolist()]
 
     @contextlib.contextmanager
     def agreement(self) -> Iterator[Declaration]:
@@ -102,33 +154,28 @@ class Ranks:
                     f'With a `group`, `rows` must be "shared" or "sharded", but is {self.mode!r}.'
                 )
             yield ours
-        summary = [ours.m, ours.reports, len(ours.heads), int(_digest(ours.settings), 16)]
+        digest = int(_digest(ours.settings), 16)
+        summary = [ours.m, ours.reports, ours.names is not None, len(ours.claims), digest]
         everyone = self._gather(torch.tensor(summary, device=self.device))
-        self.counts, reports, heads, digests = everyone.T.tolist()
+        counts, reports, named, claims, digests = everyone.T.tolist()
         self.reporting = any(reports)
         if len(set(digests)) > 1:
             raise RuntimeError(self._disagreement(ours))
-        if not any(self.counts):
-            raise ValueError("There must be at least one objective, but no rank has any.")
-        if self.mode == "shared" and len(set(self.counts)) > 1:
-            raise RuntimeError(
-                'With rows="shared" all ranks must have the same number of objectives, but '
-                f'{_odd_one_out(self.counts)}. Use rows="sharded" if each owns different ones.'
-            )
-        if any(heads) and len(set().union(*self._gather_json(list(ours.heads)))) < sum(heads):
-            raise RuntimeError(
-                'With rows="sharded" a task\'s parameters belong to its rank, but several ranks '
-                "have equal ones. List copies that must stay equal in `replicated_params`, or pass "
-                "`replicated_params=()` if they are equal by coincidence."
-            )
+        lists = self.gather_json(ours.names) if any(named) else [None] * self.size
+        names = [own and Names(tuple(own[0]), tuple(own[1])) for own in lists]
+        self.layout = layout_of(self.mode, counts, names)
+        if any(claims):
+            sums, objections = zip(*self.gather_json([[*ours.claims], ours.objection]), strict=True)
+            if len(set().union(*sums)) < sum(claims):
+                raise RuntimeError(max(objections))
 
     def _disagreement(self, ours: Declaration) -> str:
-        settings, remedies = zip(*self._gather_json([ours.settings, ours.remedies]), strict=True)
+        settings, remedies = zip(*self.gather_json([ours.settings, ours.remedies]), strict=True)
         names = dict.fromkeys(name for theirs in settings for name in theirs)
         values = {name: [theirs.get(name, "none") for theirs in settings] for name in names}
         name = next(name for name in names if len(set(values[name])) > 1)
         remedy = next((theirs[name] for theirs in remedies if name in theirs), "")
-        return f"The ranks must agree on {name}, but {_odd_one_out(values[name])}.{remedy}"
+        return f"The ranks must agree on {name}, but {odd_one_out(values[name])}.{remedy}"
 
     def _gather(self, ours: Tensor) -> Tensor:
         """Return `[size, *ours.shape]`."""
@@ -136,7 +183,7 @@ class Ranks:
         dist.all_gather(list(everyone), ours, group=self.group)
         return everyone
 
-    def _gather_json(self, value: object) -> list[Any]:
+    def gather_json(self, value: object) -> list[Any]:
         # `all_gather_object` would need NumPy, which this package does not depend on.
         text = json.dumps(value).encode()
         longest = int(self._gather(torch.tensor([len(text)], device=self.device)).max())
@@ -200,16 +247,15 @@ def refuse_collective_backward(graph: Graph) -> None:
             )
 
 
-def checksum(tensor: Tensor) -> str:
-    """Digest the shape and about a hundred evenly spaced values: equal for replicas."""
-    flat = tensor.detach().reshape(-1)
-    return _digest([tuple(tensor.shape), flat[:: len(flat) // 64 | 1].tolist()])
+def _samples(tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], list[float]]]:
+    """Return each tensor's shape and about a hundred evenly spaced values, for one wait in all."""
+    if not tensors:
+        return []
+    flat = (tensor.detach().reshape(-1) for tensor in tensors)
+    picked = [x[:: len(x) // 64 | 1].real.to(tensors[0].device, torch.float64) for x in flat]
+    parts = torch.cat(picked).cpu().split([len(part) for part in picked])
+    return [(tuple(t.shape), part.tolist()) for t, part in zip(tensors, parts, strict=True)]
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
-
-
-def _odd_one_out(values: Sequence[object]) -> str:
-    rank = next(rank for rank, value in enumerate(values) if value != values[0])
-    return f"rank 0 has {values[0]} and rank {rank} has {values[rank]}"

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,12 +67,19 @@ class Passes:
         running: The nodes that a pass from all outputs runs.
     """
 
-    def __init__(self, request: Request, targets: Sequence[Edge], blocked: Collection[Edge] = ()):
-        """No gradient goes on below the `blocked` edges."""
+    def __init__(
+        self,
+        request: Request,
+        targets: Sequence[Edge],
+        blocked: Collection[Edge] = (),
+        changes: Mapping[Edge, Callable[[Tensor], Tensor]] | None = None,
+    ) -> None:
+        """No gradient goes on below the `blocked` edges; below `changes`, what those make of it."""
         self._request, self._graph = request, request.graph
         self._targets = targets
         self.running = self._graph.structure.above(tuple(node for node, _ in targets))
-        self._blocked = {edge for edge in blocked if edge[0] in self.running}
+        every = {**dict.fromkeys(blocked, torch.zeros_like), **(changes or {})}
+        self._changes = {edge: change for edge, change in every.items() if edge[0] in self.running}
         self._watched: set[Edge] = set()
         self._watchable = not self._graph.native
         if self._watchable and self._graph.structure.has_nested_tensors:  # These break node hooks.
@@ -95,18 +102,30 @@ class Passes:
         """Return the gradient at each target; None stands for zeros."""
         return self._run(seeds, watch, None)
 
+    def record(self, seeds: Seeds) -> list[Tensor | None]:
+        """As `run`, with `create_graph`. A watch would cut the gradients off their history."""
+        if self._watchable:
+            self._assume_hooks()
+        return self._run(seeds, False, None, True)
+
     def sweep(self, seeds: Seeds, collect: Callable[[Edge, Tensor], object]) -> None:
         """Hand `collect` each target's gradient as the target's node gets it, after any hooks."""
         self._run(seeds, True, collect)
 
     def _run(
-        self, seeds: Seeds, watch: bool, collect: Callable[[Edge, Tensor], object] | None
+        self,
+        seeds: Seeds,
+        watch: bool,
+        collect: Callable[[Edge, Tensor], object] | None,
+        create_graph: bool = False,
     ) -> list[Tensor | None]:
         graph, caller = self._graph, threading.get_ident()
         targets, starts = self._targets, seeds
         with contextlib.ExitStack() as cleanup:
-            watcher = self._watch(seeds, cleanup) if watch and self._watchable else None
+            cleanup.callback(graph.remove_hooks)
+            watcher = self._watch(seeds) if watch and self._watchable else None
             if watcher:
+                cleanup.callback(watcher.disarm)
                 sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)
                 starts = [(edge, seed) for edge, seed in sent if seed is not None]
 
@@ -114,10 +133,10 @@ class Passes:
                 gradient = _defined(gradients[edge[1]])
                 if gradient is None or threading.get_ident() != caller:
                     return None
-                if edge in self._blocked:
+                if edge in self._changes:
                     return (
                         *gradients[: edge[1]],
-                        torch.zeros_like(gradient),
+                        self._changes[edge](gradient),
                         *gradients[edge[1] + 1 :],
                     )
                 assert collect is not None
@@ -126,13 +145,12 @@ class Passes:
 
             # For a node that it goes on to run, the engine returns the gradient from before the
             # tensor's hooks. A pre-hook sees it after them.
-            inner = list(self._blocked)
+            inner = list(self._changes)
             if collect:
                 inner += [edge for edge in targets if edge[0] in self.running]
                 targets = [edge for edge in targets if edge[0] not in self.running]
             for edge in inner:
-                hook = functools.partial(before, edge)
-                cleanup.callback(graph.node(edge[0]).register_prehook(hook).remove)
+                graph.add_hook(edge[0], functools.partial(before, edge), before=True)
             if watcher or inner:
                 # With every node run in this thread, hooks can tell this pass from any other.
                 cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -142,6 +160,7 @@ class Passes:
                 graph.gradient_edges(edge for edge, _ in starts),
                 [seed for _, seed in starts],
                 graph.gradient_edges(targets),
+                create_graph,
             )
             if watcher:
                 found = list(map(watcher.receive, targets, found))
@@ -157,7 +176,7 @@ class Passes:
                 collect(edge, gradient)
         return results
 
-    def _watch(self, seeds: Seeds, cleanup: contextlib.ExitStack) -> Watch | None:
+    def _watch(self, seeds: Seeds) -> Watch | None:
         structure = self._graph.structure
         starts = [edge for edge, _ in seeds if edge not in self._watched]
         if not starts:
@@ -169,7 +188,7 @@ class Passes:
         watch = Watch(
             self._graph, (e for e in edges if e[0] in receivers and e not in self._watched)
         )
-        watch.attach(nodes, cleanup)
+        watch.attach(nodes)
         return watch
 
 

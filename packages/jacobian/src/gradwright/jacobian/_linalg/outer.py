@@ -81,6 +81,11 @@ def layout(outer: Outer) -> object:
     return outer._sizes[2:], outer._steps, outer.right.device
 
 
+def is_in_order(outer: Outer) -> bool:
+    """Tell whether a flattened row lists the entries in the order of its `[G * p, q]` matrix."""
+    return all(kind == "reshape" for kind, _ in outer._steps)
+
+
 def select(outer: Outer, rows: slice | Tensor) -> Outer:
     return replace(outer, left=outer.left[rows], right=outer.right[rows])
 
@@ -150,9 +155,16 @@ def is_worth_keeping(outer: Outer, terms: int | None = None) -> bool:
     return (terms or own_terms) * (outer.left.shape[3] + q) < p * q
 
 
-def form(outer: Outer) -> Tensor:
-    """Return the rows, `[m, *outer.shape]`."""
-    return _shaped(matrices(outer.left, outer.right, outer.one_hot), outer)
+def form(*parts: Outer) -> Tensor:
+    """Return the sum of rows of one layout, `[m, *shape]`."""
+    first, *others = sorted(parts, key=lambda part: part.one_hot is not None)
+    blocks = matrices(first.left, first.right, first.one_hot)
+    for part in others:
+        if part.one_hot is None:
+            blocks += matrices(part.left, part.right, None)
+        else:
+            blocks = _add_looked_up(blocks.contiguous(), part.left, part.right)
+    return _shaped(blocks, first)
 
 
 def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
@@ -203,13 +215,17 @@ def along(outer: Outer, vector: Tensor) -> Tensor:
     return products.sum((0, 2)).view(m, terms).sum(1)
 
 
+def _add_looked_up(blocks: Tensor, indices: Tensor, right: Tensor) -> Tensor:
+    (m, _, p, q), terms = blocks.shape, right.shape[1]
+    targets = indices.reshape(m, terms) + torch.arange(m, device=indices.device)[:, None] * p
+    blocks.view(m * p, q).index_add_(0, targets.flatten(), right.reshape(m * terms, q).to(blocks))
+    return blocks
+
+
 def matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
     """Return `[m, G, p, q]`."""
     m, terms, _, q = right.shape
     if one_hot is not None:
-        starts = torch.arange(m, device=left.device)[:, None] * one_hot
-        targets = (left.reshape(m, terms) + starts).flatten()
-        rows = right.new_zeros(m * one_hot, q).index_add_(0, targets, right.reshape(m * terms, q))
-        return rows.view(m, 1, one_hot, q)
+        return _add_looked_up(right.new_zeros(m, 1, one_hot, q), left, right)
     left, right = left.permute(0, 2, 3, 1), right.transpose(1, 2)
     return (left * right).contiguous() if terms == 1 else left @ right

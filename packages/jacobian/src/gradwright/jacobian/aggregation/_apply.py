@@ -1,7 +1,8 @@
 """Applying an aggregator to a Jacobian, showing it no more than it needs."""
 
+import contextlib
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 from .. import _torch_private as private
 from .._linalg.matrix import Jacobian
-from ._base import ColumnAggregator, GramianAggregator, NormAggregator
+from ._base import Aggregator, ColumnAggregator, GramianAggregator, NormAggregator
+from ._names import Names
 
 AnyAggregator = Callable[[Tensor], Tensor]
 
@@ -66,11 +68,35 @@ def discards_rows(aggregator: AnyAggregator) -> bool:
     return bool(getattr(aggregator, "discards_rows", False))
 
 
+@contextlib.contextmanager
+def naming(aggregator: AnyAggregator, names: Names | None) -> Iterator[None]:
+    """Tell the aggregator, and those inside it, which objectives the rows stand for."""
+    modules = aggregator.modules() if names and isinstance(aggregator, nn.Module) else ()
+    told = [module for module in modules if isinstance(module, Aggregator)]
+    for module in told:
+        module._names = names
+    try:
+        yield
+    finally:
+        for module in told:
+            del module._names
+
+
 def aggregate(
-    jacobian: Jacobian, aggregator: AnyAggregator, scale: float, *, report: bool
+    jacobian: Jacobian,
+    aggregator: AnyAggregator,
+    scale: float,
+    *,
+    report: bool,
+    combine: bool = True,
 ) -> Update:
-    """Aggregate `jacobian / scale`, and return `scale` times the result."""
+    """Aggregate `jacobian / scale`, and return `scale` times the result.
+
+    Without `combine`, the weights are all that is wanted.
+    """
     need = needs(aggregator)
+    if need is Needs.GRAMIAN:
+        jacobian.form_nearly_dense_rows()
     gramian = jacobian.gramian() / scale**2 if report or need is Needs.GRAMIAN else None
     if need is Needs.MATRIX:
         vector, weights = from_matrix(aggregator, jacobian.matrix(), scale)
@@ -79,8 +105,10 @@ def aggregate(
         weights = from_norms(aggregator, jacobian.squared_norms().sqrt() / scale)
     else:
         weights = from_gramian(aggregator, gramian)
-    gradients = jacobian.combine(weights, skip_unweighted=discards_rows(aggregator))
-    return Update(gradients, weights, gramian)
+    skip = discards_rows(aggregator)
+    return Update(
+        jacobian.combine(weights, skip_unweighted=skip) if combine else [], weights, gramian
+    )
 
 
 def from_matrix(
@@ -89,7 +117,9 @@ def from_matrix(
     """Return the scaled aggregate and the weights, if any. `matrix` is overwritten."""
     width = matrix.shape[1]
     vector = _checked(aggregator(matrix if scale == 1 else matrix.div_(scale)), width, "column")
-    weights = aggregator.latest_weights if isinstance(aggregator, GramianAggregator) else None
+    weights = (
+        getattr(aggregator, "latest_weights", None) if isinstance(aggregator, Aggregator) else None
+    )
     return vector.to(matrix) * scale, weights
 
 

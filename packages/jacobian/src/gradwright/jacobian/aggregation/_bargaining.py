@@ -45,7 +45,7 @@ class NashMTL(GramianAggregator):
     update is 0 if no direction improves all the others.
 
     Args:
-        n_tasks: The number of rows.
+        n_tasks: The number of rows. Of named objectives, fewer may be present.
         max_norm: The update, of norm `√n_tasks`, is clipped to this norm. 0 turns that off.
         update_weights_every: The weights are solved for once in this many calls.
         optim_niter: The most Newton steps to take. About 10 are usual.
@@ -74,7 +74,7 @@ class NashMTL(GramianAggregator):
 
     def reset(self) -> None:
         """Forget the count of calls and the stored weights."""
-        self._calls = 0
+        self._calls, self._remembered = 0, ()
         self._stored = torch.zeros(self.n_tasks, dtype=torch.float64, device="cpu")
 
     def get_extra_state(self) -> Tensor:
@@ -82,26 +82,29 @@ class NashMTL(GramianAggregator):
         return torch.cat([self._stored.new_tensor([self._calls]), self._stored])
 
     def set_extra_state(self, state: Tensor) -> None:
-        if not isinstance(state, Tensor) or state.shape != (1 + self.n_tasks,):
+        count = len(self._remembered) or self.n_tasks
+        if not isinstance(state, Tensor) or state.shape != (1 + count,):
             raise ValueError(
                 f"The state of a NashMTL with n_tasks={self.n_tasks} must be a tensor of shape "
-                f"({1 + self.n_tasks},), but is {state!r}."
+                f"({1 + count},), but is {state!r}."
             )
         self._calls = int(state[0])
         self._stored = state[1:].detach().to("cpu", torch.float64, copy=True)
 
     def check_rows(self, m: int) -> None:
-        if m != self.n_tasks:
+        if m > self.n_tasks or (m < self.n_tasks and self.row_names is None):
             raise ValueError(f"`n_tasks` is {self.n_tasks}, but the Jacobian has {m} rows.")
 
     def solve(self, gramian: Tensor) -> Tensor:
         due = self._calls % self.update_weights_every == 0
-        # Reusing weights of 0 would halt training until the next solve.
-        if due or not self._stored.any() or len(self._stored) != len(gramian):
-            self._stored = _bargain(gramian, 1, self.optim_niter, "NashMTL")
+        weights = self.recall(self._stored, len(gramian))
+        # Reusing weights of 0 would halt training until the next solve, or shut out a newcomer.
+        if due or not (weights.any() if self.row_names is None else weights.all()):
+            weights = _bargain(gramian, 1, self.optim_niter, "NashMTL")
+            self._stored = self.remember(self._stored, weights)
         self._calls += 1
-        norm = math.sqrt(max(float(self._stored @ gramian @ self._stored), 0))
-        return self._stored * (self.max_norm / norm if norm > self.max_norm > 0 else 1)
+        norm = math.sqrt(max(float(weights @ gramian @ weights), 0))
+        return weights * (self.max_norm / norm if norm > self.max_norm > 0 else 1)
 
 
 def _bargain(gramian: Tensor, alpha: float, max_steps: int, name: str) -> Tensor:

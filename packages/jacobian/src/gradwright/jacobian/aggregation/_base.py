@@ -1,17 +1,24 @@
 """The kinds of aggregator, by how much of the Jacobian they need to see."""
 
+import json
 import math
+import warnings
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._linalg.matrix import Jacobian
 from .._linalg.precision import at_least_float32, exact_arithmetic
+from ._names import Names
 from ._options import Check, Vector, check_length, describe, optional, vector
 
 # Up to this many rows and columns, float64 costs less than choosing a precision does.
 _TINY = 128
+
+known_gramians = WeakIdKeyDictionary()
+"""Its keys are the Gramians that this package has returned: nothing else tells them from a J."""
 
 
 class Aggregator(nn.Module):
@@ -24,6 +31,9 @@ class Aggregator(nn.Module):
     discards_rows: ClassVar[bool] = False
     # The attributes that the repr shows, each with the check that an assignment to it passes.
     _options: ClassVar[dict[str, Check]] = {}
+    # The objectives of the call in progress, and those that the state is indexed by.
+    _names: Names | None = None
+    _remembered: tuple[str, ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._options.get(name)
@@ -34,6 +44,86 @@ class Aggregator(nn.Module):
 
     def forward(self, matrix: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define forward(matrix).")
+
+    @property
+    def row_names(self) -> tuple[str, ...] | None:
+        """During a call on named objectives, the name of each row; otherwise None."""
+        return None if self._names is None else self._names.present
+
+    def _per_row(self, option: str, values: Vector, m: int) -> Tensor:
+        """Return the entries of a `vector` option for this call's `m` rows."""
+        names, entries = self._names, values
+        if isinstance(values, dict):
+            if names is None:
+                raise ValueError(
+                    f"`{option}` goes by name, but the objectives have none. Pass the losses as a "
+                    f"dict with the keys {list(values)}."
+                )
+            if missing := [name for name in names.present if name not in values]:
+                raise ValueError(
+                    f"`{option}` must have an entry for the objective {missing[0]!r}, but has only "
+                    f"{list(values)}."
+                )
+            entries = [values[name] for name in names.present]
+        elif names is None:
+            check_length(option, values, m)
+        elif len(values) == len(names.every):
+            entries = names.select(torch.as_tensor(values).tolist())
+        else:
+            raise ValueError(
+                f"`{option}` must have one entry for each of {list(names.every)}, but has "
+                f"{len(values)}. Make it a dict by name, or list absent objectives as None."
+            )
+        return torch.as_tensor(entries, dtype=torch.float64, device="cpu")
+
+    def recall(self, stored: Tensor, m: int, *, dims: int = 1, fill: float = 0) -> Tensor:
+        """Return the part of a state that belongs to this call's `m` rows, as a copy.
+
+        The first `dims` dimensions of `stored` have an entry for each objective. One that is new
+        gets `fill`, and so do all if they have no names and their number has changed.
+        """
+        whole, index, _ = self._laid_out(stored, m, dims, fill)
+        return whole[index]
+
+    def remember(self, stored: Tensor, values: Tensor, *, dims: int = 1, fill: float = 0) -> Tensor:
+        """Return `stored` with `values` in place of what `recall` gave. The absent keep theirs."""
+        whole, index, self._remembered = self._laid_out(stored, len(values), dims, fill)
+        whole[index] = values
+        return whole
+
+    def _laid_out(
+        self, stored: Tensor, m: int, dims: int, fill: float
+    ) -> tuple[Tensor, tuple[Tensor, ...], tuple[str, ...]]:
+        """Return a copy with room for new objectives, the index of this call's, and all names."""
+        names, known = self._names, self._remembered
+        if names is None:
+            size, rows, kept = m, list(range(m)), m if len(stored) == m else 0
+            known = known if len(known) == m else ()
+        else:
+            if not known and len(stored) == len(names.every):  # It was stored without names.
+                known = names.every
+            kept = len(stored) if len(stored) <= len(known) else 0
+            known = tuple(dict.fromkeys([*known, *names.present]))
+            size, rows = len(known), Names(known, known).places_of(names.present)
+        whole = stored.new_full((size,) * dims + stored.shape[dims:], fill)
+        whole[(slice(kept),) * dims] = stored[(slice(kept),) * dims]
+        index = torch.tensor(rows, device=stored.device)
+        return whole, torch.meshgrid(*[index] * dims, indexing="ij"), known
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, *rest: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *rest)
+        if self._remembered:  # As a tensor, since safetensors stores nothing else.
+            text = list(json.dumps(self._remembered).encode())
+            destination[f"{prefix}_remembered"] = torch.tensor(
+                text, dtype=torch.uint8, device="cpu"
+            )
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        if (text := state.pop(f"{prefix}_remembered", None)) is not None:
+            self._remembered = tuple(json.loads(bytes(text.tolist())))
+        elif any(key.startswith(prefix) for key in state):
+            self._remembered = ()
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 class ColumnAggregator(Aggregator):
@@ -146,17 +236,24 @@ class PreferenceAggregator(GramianAggregator):
         self.pref_vector = pref_vector
 
     def check_rows(self, m: int) -> None:
-        check_length("pref_vector", self.pref_vector, m)
+        if self.pref_vector is not None:
+            self._per_row("pref_vector", self.pref_vector, m)
 
     def _preferences(self, gramian: Tensor) -> Tensor:
         if self.pref_vector is None:
             return gramian.new_full((len(gramian),), 1 / len(gramian))
-        return torch.as_tensor(self.pref_vector, device="cpu")
+        return self._per_row("pref_vector", self.pref_vector, len(gramian))
 
 
 def check_matrix(matrix: Tensor, name: str = "matrix") -> None:
     if not isinstance(matrix, Tensor):
         raise TypeError(f"`{name}` must be a tensor, but is {type(matrix).__name__}.")
+    if name == "matrix" and matrix in known_gramians:
+        warnings.warn(
+            "An aggregator was called on a Gramian, which it takes for a Jacobian. For the weights "
+            "of the rows, call `aggregator.weights(gramian)`.",
+            stacklevel=5,
+        )
     if matrix.ndim != 2 or not len(matrix) or not matrix.is_floating_point():
         raise ValueError(
             f"`{name}` must be a real floating-point matrix with at least one row, but has shape "

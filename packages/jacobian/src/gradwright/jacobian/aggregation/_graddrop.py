@@ -7,20 +7,33 @@ import torch
 from torch import Tensor
 
 from ._base import ColumnAggregator
-from ._options import Check, Vector, check_length, function, optional, vector
+from ._options import Check, Vector, function, optional, vector
+
+_RUN = 2**20
 
 
 def identity(purity: Tensor) -> Tensor:
     return purity
 
 
-def _uniform(count: int, like: Tensor) -> Tensor:
-    """Draw on the device, but from a seed of the CPU's generator, which is what ranks share."""
-    generator = None
-    if like.is_cuda:
-        seed = int(torch.randint(2**62, (), device="cpu"))
-        generator = torch.Generator(like.device).manual_seed(seed)
-    return torch.rand(count, dtype=like.dtype, device=like.device, generator=generator)
+def _uniform(start: int, total: int, like: Tensor) -> Tensor:
+    """Return a draw for each column of `like`, the same however the `total` are shared out.
+
+    All come from the CPU's generator, which is what ranks share: many by way of a seed for each
+    run of columns, so that a shard need not draw for the others.
+    """
+    stop = start + like.shape[1]
+    if total <= _RUN and not like.is_cuda:
+        return torch.rand(total, dtype=like.dtype, device="cpu")[start:stop].to(like.device)
+    seed, draws = int(torch.randint(2**62, (), device="cpu")), like.new_empty(stop - start)
+    generator = torch.Generator(like.device if like.is_cuda else "cpu")
+    for first in range(start - start % _RUN, stop, _RUN):
+        generator.manual_seed(seed + first // _RUN)
+        count = min(_RUN, total - first)
+        run = torch.rand(count, dtype=like.dtype, device=generator.device, generator=generator)
+        low, high = max(start, first), min(stop, first + _RUN)
+        draws[low - start : high - start] = run[low - first : high - first]
+    return draws
 
 
 class GradDrop(ColumnAggregator):
@@ -44,13 +57,11 @@ class GradDrop(ColumnAggregator):
         self.leak = leak
 
     def columns(self, matrix: Tensor, start: int, total: int) -> Tensor:
-        check_length("leak", self.leak, len(matrix))
-        # Every shard draws for all columns, so each column's draw is the same in any sharding.
-        draws = _uniform(total, matrix)[start : start + matrix.shape[1]]
+        draws = _uniform(start, total, matrix)
         positive, negative = matrix.clamp_min(0).sum(0), matrix.clamp_max(0).sum(0)
         keep_positive = draws < self.f((positive / (positive - negative)).nan_to_num_(0.5))
         # Multiplying by the masks, rather than selecting, passes NaN and infinity on.
         if self.leak is None:
             return positive * keep_positive + negative * ~keep_positive
-        leak = torch.as_tensor(self.leak, dtype=matrix.dtype, device=matrix.device)[:, None]
+        leak = self._per_row("leak", self.leak, len(matrix)).to(matrix)[:, None]
         return (matrix * torch.where((matrix > 0) == keep_positive, 1, leak)).sum(0)

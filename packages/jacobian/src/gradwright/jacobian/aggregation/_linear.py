@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ._base import NormAggregator
-from ._options import Check, Vector, check_length, describe, number, vector
+from ._options import Check, Vector, describe, number, vector
 
 
 class Mean(NormAggregator):
@@ -27,7 +27,7 @@ class Constant(NormAggregator):
     """A fixed weighted sum of the rows.
 
     Args:
-        weights: One for each row. They are kept as `coefficients`.
+        weights: One for each row, or a dict by name. They are kept as `coefficients`.
     """
 
     _options: ClassVar[dict[str, Check]] = {"coefficients": vector}
@@ -40,10 +40,10 @@ class Constant(NormAggregator):
         return f"weights={describe(self.coefficients)}"
 
     def check_rows(self, m: int) -> None:
-        check_length("weights", self.coefficients, m)
+        self._per_row("weights", self.coefficients, m)
 
     def solve_from_norms(self, norms: Tensor) -> Tensor:
-        return self.coefficients.clone()
+        return self._per_row("weights", self.coefficients, len(norms)).clone()
 
 
 class Random(NormAggregator):

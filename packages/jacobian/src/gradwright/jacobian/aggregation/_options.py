@@ -2,14 +2,14 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 Check = Callable[[str, Any], Any]
-Vector = Tensor | Sequence[float]
+Vector = Tensor | Sequence[float] | Mapping[str, float]
 
 
 def number(low: float = 0, high: float = math.inf, *, strict: bool = False) -> Check:
@@ -62,8 +62,15 @@ def optional(check: Check) -> Check:
     return lambda name, value: None if value is None else check(name, value)
 
 
-def vector(name: str, value: Any) -> Tensor:
-    """A float64 copy on the CPU. It is no buffer, so a parent's `.half()` does not round it."""
+def vector(name: str, value: Any) -> Any:
+    """A float64 copy on the CPU, or a dict of floats by the objectives' names.
+
+    It is no buffer, so a parent's `.half()` does not round it.
+    """
+    if isinstance(value, Mapping):
+        if not all(isinstance(key, str) for key in value):
+            raise TypeError(f"The keys of `{name}` must be strings, but are {list(value)}.")
+        return dict(zip(value, vector(name, list(value.values())).tolist(), strict=True))
     expected = f"`{name}` must be a vector of finite real numbers, one for each row"
     if isinstance(value, Tensor) and value.is_complex():
         raise TypeError(f"{expected}, but is {value.dtype}.")
@@ -88,6 +95,8 @@ def check_length(name: str, values: Vector | None, m: int) -> None:
 
 
 def describe(value: Any) -> str:
+    if isinstance(value, dict):
+        return repr(dict(sorted(value.items())))
     if isinstance(value, Tensor):
         entries = [f"{entry:g}" for entry in value[:8].tolist()] + ["..."] * (len(value) > 8)
         return f"[{', '.join(entries)}]"

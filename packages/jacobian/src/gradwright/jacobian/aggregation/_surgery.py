@@ -38,7 +38,7 @@ class GradVac(GramianAggregator):
     """The sum of the rows, each turned towards every row with which its cosine is below target.
 
     Each pair's target is the moving average of its cosines. The targets start at 0, and again
-    when the number of rows changes. From Wang et al., "Gradient Vaccine".
+    when the number of unnamed rows changes. From Wang et al., "Gradient Vaccine".
 
     Args:
         beta: The weight of the newest cosine in the average.
@@ -56,6 +56,7 @@ class GradVac(GramianAggregator):
     def reset(self) -> None:
         """Forget the targets."""
         self._targets = torch.zeros(0, 0, dtype=torch.float64, device="cpu")
+        self._remembered = ()
 
     def get_extra_state(self) -> Tensor:
         """Return the targets, `[m, m]`; `[0, 0]` before the first call."""
@@ -69,7 +70,7 @@ class GradVac(GramianAggregator):
     def solve(self, gramian: Tensor) -> Tensor:
         m = len(gramian)
         norms, cosines = _with_zero_rows(gramian)
-        targets = self._targets if len(self._targets) == m else torch.zeros_like(cosines)
+        targets = self.recall(self._targets, m, dims=2)
         wanted = targets.clamp(-_HIGHEST_TARGET, _HIGHEST_TARGET)
         sines = (1 - wanted.square()).sqrt()
         orders = _orders(m, m - 1)
@@ -91,7 +92,8 @@ class GradVac(GramianAggregator):
             seen.scatter_(1, other, cosine)
         # A zero row has no cosine to learn from.
         measured = (norms > 0) & (norms[:, None] > 0) & seen.isfinite()
-        self._targets = torch.where(measured, targets.lerp(seen, self.beta), targets)
+        targets = torch.where(measured, targets.lerp(seen, self.beta), targets)
+        self._targets = self.remember(self._targets, targets, dims=2)
         return _weights(norms, added)
 
 

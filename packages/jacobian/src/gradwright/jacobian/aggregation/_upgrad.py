@@ -13,10 +13,7 @@ from ._quadratic import minimize_nonnegative
 
 class _DualCone(PreferenceAggregator):
     _options: ClassVar[dict[str, Check]] = {**PreferenceAggregator._options, "reg_eps": number()}
-
-    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
-        super().__init__(pref_vector)
-        self.reg_eps = reg_eps
+    reg_eps: float
 
     @torch.inference_mode()  # it makes each of the many small calls cheaper
     def _corrections(self, gramian: Tensor, starts: Tensor) -> Tensor:
@@ -51,6 +48,10 @@ class UPGrad(_DualCone):
             `√reg_eps · ‖J‖` lose their protection from conflict; with 0 none does.
     """
 
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
+
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)
         return preferences + self._corrections(gramian, preferences.diag())
@@ -65,6 +66,10 @@ class DualProj(_DualCone):
         pref_vector: The weight of each row before the projection, instead of `1 / m`.
         reg_eps: As for `UPGrad`.
     """
+
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
 
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)
