@@ -37,11 +37,12 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Jacobian: [jacobian.md, aggregators.md, training.md, distributed.md]
-  - Bridge: [bridge.md]
+  - Jacobian: [jacobian.md, linearize.md, aggregators.md, training.md, distributed.md]
+  - Bridge: [bridge.md, solvers.md, casadi.md]
   - Modules: [modules.md, rules.md]
   - Safe:
       - Gradients and derivatives: safe.md
+      - calculus.md
       - troubleshooting.md
   - Engine:
       - Native passes and plans: engine.md

@@ -64,7 +64,12 @@ def lint(session):
     session.run("ruff", "format", "--check", ".")
     roots = os.pathsep.join(f"{member}/src" for member in MEMBERS)
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": roots})
-    sources = [str(path) for kind in ("cpp", "h") for path in Path("packages").rglob(f"*.{kind}")]
+    sources = [
+        str(path)
+        for kind in ("cpp", "h")
+        for root in ("packages", "docs")
+        for path in Path(root).rglob(f"*.{kind}")
+    ]
     session.run("clang-format", "--dry-run", "--Werror", *sources)
 
 
@@ -78,17 +83,21 @@ def types(session):
 @nox.session
 @nox.parametrize("build", ["cpu", "cuda"], ids=["cpu", "cuda"])
 def tests(session, build):
-    """Run the suite on a CPU or a CUDA build of torch. GPU cases skip where there is no GPU."""
+    """Run the suite on a CPU or a CUDA build of torch. Then run a sample on a stand-in device."""
     install(session, *group("test"), torch=CPU_TORCH if build == "cpu" else CUDA_TORCH)
     if build == "cuda" and not is_cuda_build(session):
         session.error(f"{CUDA_TORCH} is not a CUDA build on this platform.")
     run_suite(session)
+    if build == "cpu" and not session.posargs:
+        run_suite(session, "--stand-in", "2")
 
 
 @nox.session
 def slow(session):
     """Run the tests that download models, compile with inductor, or soak."""
     install(session, *group("test", "pretrained"))
+    # Only their rules are used, and their dependencies would replace torch.
+    session.install("--no-deps", "lxt==2.1", "zennit==0.5.1")
     run_suite(session, "-m", "slow")
 
 
@@ -139,6 +148,8 @@ def bench(session):
     install(session, *group("bench"))
     for name in session.posargs or [
         "jacobian",
+        "tasks",
+        "distributed",
         "aggregators",
         "bridge",
         "modules",

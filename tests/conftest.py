@@ -1,11 +1,13 @@
 """Fixtures and settings shared by every package's tests."""
 
 import contextlib
+import random
 
 import pytest
 import torch
 
 from gradwright.jacobian._graph.ops import OPS
+from tests import stand_in
 
 with contextlib.suppress(ModuleNotFoundError):  # The GPU checks run without it.
     from hypothesis import HealthCheck, settings
@@ -23,20 +25,53 @@ with contextlib.suppress(ModuleNotFoundError):  # The GPU checks run without it.
 needs_gpu = pytest.mark.gpu
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in",
+        type=int,
+        metavar="N",
+        help="run nothing but N cases of each test that takes a device, on the stand-in device",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        stand_in.register()
+
+
 def pytest_collection_modifyitems(config, items):
     """Leave out the cases for a device that is not there, so that a real skip stands out."""
-    if not torch.cuda.is_available():
-        absent = [item for item in items if item.get_closest_marker("gpu")]
-        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
-        config.hook.pytest_deselected(items=absent)
+    if each := config.getoption("--stand-in"):
+        cases = {}
+        for item in items:
+            if item.get_closest_marker("stand_in") and not any(
+                map(item.get_closest_marker, ("gpu", "real_device"))
+            ):
+                cases.setdefault(item.function, []).append(item)
+        kept = {
+            item
+            for own in cases.values()
+            for item in random.Random(0).sample(own, min(each, len(own)))
+        }
+    else:
+        absent = ["stand_in"] if torch.cuda.is_available() else ["stand_in", "gpu"]
+        kept = {item for item in items if not any(map(item.get_closest_marker, absent))}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not torch.cuda.is_available():
+def pytest_terminal_summary(terminalreporter, config):
+    if not torch.cuda.is_available() and not config.getoption("--stand-in"):
         terminalreporter.write_line("No CUDA device is here, so its cases were deselected.")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("cuda", marks=needs_gpu),
+        pytest.param(stand_in.NAME, marks=pytest.mark.stand_in),
+    ]
+)
 def device(request):
     return torch.device(request.param)
 

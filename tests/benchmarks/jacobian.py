@@ -1,23 +1,50 @@
-"""Jacobian descent beside SGD and its peers: `python -m tests.benchmarks.jacobian [PART ...]`."""
+"""Jacobian descent beside SGD and its peers: `python -m tests.benchmarks.jacobian [PART ...]`.
+
+With `--cuda` first, the models are on the GPU.
+"""
 
 import copy
 import cProfile
+import functools
+import gc
+import itertools
 import pstats
 import statistics
 import subprocess
 import sys
+import time
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
 
-from gradwright import jacobian
+from gradwright import engine, jacobian
+from gradwright.jacobian._graph import readers, structure
 from gradwright.jacobian.aggregation import UPGrad
-from tests.benchmarks.timing import interleaved, print_table
+from tests import real_workloads
+from tests.benchmarks import timing
+from tests.benchmarks.timing import print_table
 from tests.jacobian.reference import Opaque
 from tests.workloads import WORKLOADS
+
+DEVICE = "cuda" if "--cuda" in sys.argv else "cpu"
+
+
+def clock():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+interleaved = functools.partial(timing.interleaved, clock=clock)
+
+
+def made(build, *arguments):
+    with torch.device(DEVICE):
+        return build(*arguments)
 
 
 def step_of(workload, backward):
@@ -34,7 +61,7 @@ def step_of(workload, backward):
 
 
 def sgd(workload):
-    return step_of(workload, lambda losses: losses.mean().backward())
+    return step_of(workload, lambda y: (sum(y) if isinstance(y, list) else y.sum()).backward())
 
 
 def ours(workload):
@@ -108,10 +135,10 @@ def steps():
     """The headline: nothing else runs between the contestants, so their caches stay alike."""
     rows = []
     for name, build in WORKLOADS.items():
-        workload = build()
+        workload = made(build)
         contestants = {make: make(workload) for make in (sgd, ours, ours_measured)}
-        base, *others = interleaved(contestants, rounds=61, calls=2).values()
-        rows.append([name, 1e3 * base, *(time / base for time in others)])
+        base, *others = interleaved(contestants, rounds=31).values()
+        rows.append([name, 1e3 * base, *(each / base for each in others)])
     means = [statistics.geometric_mean(row[at] for row in rows) for at in (2, 3)]
     header = ["model", "SGD step, ms", "ownership proved", "ownership measured"]
     print_table("UPGrad step / SGD step", header, [*rows, ["geometric mean", "", *means]])
@@ -119,18 +146,18 @@ def steps():
 
 PHASES = {
     "forward": ("workloads.py", "losses"),
-    "backward to the sites": ("_ownership.py", "survey"),
-    "forming rows": ("_core.py", "_read_sites"),
-    "Gramian": ("_matrix.py", "gramian"),
+    "backward to the sites": ("survey.py", "survey"),
+    "forming rows": ("site_rows.py", "read_sites"),
+    "Gramian": ("matrix.py", "gramian"),
     "weights": ("_base.py", "weights"),
-    "weighted sum": ("_matrix.py", "combine"),
+    "weighted sum": ("matrix.py", "combine"),
 }
 
 
-def profile(calls=30):
+def profile(calls=10):
     columns = [[*PHASES, "the rest"]]
     for build in WORKLOADS.values():
-        step = ours(build())
+        step = ours(made(build))
         step()
         with cProfile.Profile() as profiler:
             for _ in range(calls):
@@ -146,10 +173,10 @@ def profile(calls=30):
 def peers():
     step_rows, dense_rows = [], []
     for name, build in WORKLOADS.items():
-        workload = build()
+        workload = made(build)
         contestants = {make: make(workload) for make in (sgd, autogram, autojac, func_step)}
         base, *others = interleaved(contestants, rounds=3).values()
-        step_rows.append([name, *(time / base for time in others)])
+        step_rows.append([name, *(each / base for each in others)])
 
         params = list(workload.model.parameters())
         contestants = {
@@ -167,18 +194,18 @@ def peers():
 
 
 def growth():
-    batches, times, memory = (32, 128, 256, 320), [], []
+    batches, times, peaks = (32, 128, 256), [], []
     for name, build in WORKLOADS.items():
         times.append([name])
-        memory.append([name])
+        peaks.append([name])
         for batch in batches:
-            workload = build(batch)
-            base, time = interleaved({f: f(workload) for f in (sgd, ours)}, rounds=3).values()
-            times[-1].append(time / base)
-            memory[-1].append(" / ".join(_peak_in_child(name, batch, f) for f in ("ours", "sgd")))
+            workload = made(build, batch)
+            base, spent = interleaved({f: f(workload) for f in (sgd, ours)}, rounds=3).values()
+            times[-1].append(spent / base)
+            peaks[-1].append(" / ".join(_peak_in_child(name, batch, f) for f in ("ours", "sgd")))
     header = ["model", *(f"batch {batch}" for batch in batches)]
     print_table("UPGrad step / SGD step, by batch size", header, times)
-    print_table("Peak memory added by a step in MiB, UPGrad / SGD", header, memory)
+    print_table("Peak memory added by a step in MiB, UPGrad / SGD", header, peaks)
 
 
 def _peak_in_child(*arguments):
@@ -186,24 +213,134 @@ def _peak_in_child(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
 
 
-def _print_peak(name, batch, contestant):
+def _print_peak(name, size, contestant):
     """Print the growth of the peak resident set over two steps. Linux only."""
 
     def resident(field):
         with open("/proc/self/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith(field))
 
-    step = {"sgd": sgd, "ours": ours}[contestant](WORKLOADS[name](int(batch)))
+    def by_loop(job):
+        return step_of(job, lambda y: jacobian.aggregate_backward(y, UPGrad(), method="loop"))
+
+    def gramian(job):
+        return lambda: jacobian.gramian(job.losses())
+
+    make = {"sgd": sgd, "ours": ours, "loop": by_loop, "gramian": gramian}[contestant]
+    step = make({**WORKLOADS, "ragged": real_workloads.ragged}[name](int(size)))
     before = resident("VmRSS")
     step()
     step()
     print((resident("VmHWM") - before) // 1024)
 
 
+def memory():
+    rows = [
+        [
+            f"`ragged`, {count} calls",
+            *(_peak_in_child("ragged", count, f) for f in ("ours", "loop")),
+        ]
+        for count in (128, 256, 512)
+    ]
+    print_table("Peak memory added by a step, MiB", ["model", "UPGrad", 'with method="loop"'], rows)
+    sizes = [_peak_in_child("mlp", 12_000, f) for f in ("gramian", "sgd")]
+    header = ["the Gramian itself", "added by `gramian`", "added by an SGD step"]
+    print_table("`mlp` with 12,000 samples, MiB", header, [[4 * 12_000**2 // 2**20, *sizes]])
+
+
+def _peer(step, base):
+    """One step of TorchJD, which may take minutes, or refuse the model."""
+    try:
+        step = step()
+        start = clock()
+        step()
+    except (RuntimeError, ValueError, TypeError, AssertionError):
+        return "fails"
+    return (clock() - start) / base
+
+
+def real(with_peer=False):
+    rows = []
+    for name in ("decayed", "experts", "lstm", "domains", "ragged", "decoder"):
+        job = made(getattr(real_workloads, name))
+        rounds = 7 if name in ("domains", "decoder") and DEVICE == "cpu" else 21
+        base, spent = interleaved({f: f(job) for f in (sgd, ours)}, rounds=rounds).values()
+        rows.append([name, 1e3 * base, spent / base])
+        rows[-1] += [_peer(functools.partial(autojac, job), base)] if with_peer else []
+    header = ["model", "SGD step, ms", "Gradwright", "TorchJD autojac"][: len(rows[0])]
+    print_table("UPGrad step / SGD step", header, rows)
+
+    jobs = [made(real_workloads.two_batches, joined) for joined in (True, False)]
+    joined, listed = interleaved(
+        {job: lambda j=job: jacobian.gramian(j.losses()) for job in jobs}
+    ).values()
+    print_table("two_batches", ["`gramian` of the list / of the joined batch"], [[listed / joined]])
+
+    job = made(real_workloads.many_tasks)
+    trunk, params = list(job.model.trunk.parameters()), list(job.model.parameters())
+
+    def by_heads():
+        features, losses = job.model()
+        jacobian.mtl_backward(losses, features)
+        jacobian.jac_to_grad(trunk, UPGrad())
+
+    def loop():
+        return [
+            torch.autograd.grad(y, params, retain_graph=True, allow_unused=True)
+            for y in job.losses()
+        ]
+
+    base, *others = interleaved(
+        {"loop": loop, "ours": ours(job), "heads": by_heads}, rounds=5
+    ).values()
+    row = [each / base for each in others]
+    row += [_peer(functools.partial(autojac, job), base)] if with_peer else []
+    header = ["aggregate_backward", "mtl_backward", "TorchJD autojac"][: len(row)]
+    print_table("many_tasks: a step / a loop of autograd.grad", header, [row])
+
+
+def real_with_peer():
+    real(with_peer=True)
+
+
+def host():
+    """The deep decoder, on one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+
+    def in_python(step):
+        return mock.patch.object(readers, "describe", readers.Walk)(step)
+
+    def unseen(step):
+        return lambda: (structure._known.clear(), step())
+
+    rows, ballast = [], []
+    cases = {
+        "one length": ((4,), lambda step: step),
+        "three lengths in turn": ((4, 5, 6), lambda step: step),
+        "a graph not seen before": ((4,), unseen),
+        "with 3 million more live objects": ((4,), lambda step: step),
+    }
+    for name, (lengths, wrap) in cases.items():
+        ballast += ([] for _ in itertools.repeat(None, 3_000_000 * ("million" in name)))
+        gc.collect()
+        job = made(real_workloads.deep_decoder, lengths)
+        contestants = {
+            "sgd": sgd(job),
+            "native": wrap(ours(job)),
+            "python": wrap(in_python(ours(job))),
+        }
+        base, *others = interleaved(contestants, rounds=11, calls=len(lengths)).values()
+        rows.append([name, 1e3 * base, *(each / base for each in others)])
+    header = ["case", "SGD step, ms", "with the engine", "without"]
+    print_table("deep_decoder: UPGrad step / SGD step", header, rows)
+    torch.set_num_threads(threads)
+
+
 def tasks():
     rows = []
     for name in ("mlp", "convnet"):
-        workload = WORKLOADS[name]()
+        workload = made(WORKLOADS[name])
         params = list(workload.model.parameters())
 
         def losses(workload=workload):
@@ -214,8 +351,8 @@ def tasks():
             return [torch.stack(column) for column in zip(*rows, strict=True)]
 
         contestants = {"loop": loop, "jac": lambda f=losses, p=params: jacobian.jac(f(), p)}
-        base, time = interleaved(contestants, rounds=25).values()
-        rows.append([name, time / base])
+        base, spent = interleaved(contestants, rounds=25).values()
+        rows.append([name, spent / base])
     print_table("Three task losses: jac / a loop of autograd.grad", ["trunk", "ratio"], rows)
 
 
@@ -234,18 +371,19 @@ class LanguageModelling:
 
 def distilgpt2():
     workload = LanguageModelling()
-    base, time = interleaved({f: f(workload) for f in (sgd, ours)}, rounds=5).values()
+    base, spent = interleaved({f: f(workload) for f in (sgd, ours)}, rounds=5).values()
     header = ["SGD step, ms", "UPGrad step / SGD step"]
-    print_table("distilgpt2, 8 × 64 tokens", header, [[1e3 * base, time / base]])
+    print_table("distilgpt2, 8 × 64 tokens", header, [[1e3 * base, spent / base]])
 
 
-PARTS = {part.__name__: part for part in (steps, profile, peers, growth, tasks, distilgpt2)}
+PARTS = [steps, real_with_peer, host, profile, peers, growth, memory, tasks, distilgpt2]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    engine.backend()
     if sys.argv[1:2] == ["--peak"]:
         _print_peak(*sys.argv[2:])
     else:
-        for chosen in sys.argv[1:] or PARTS:
-            PARTS[chosen]()
+        for part in [globals()[name] for name in sys.argv[1:] if name != "--cuda"] or PARTS:
+            part()

@@ -157,5 +157,6 @@ def test_an_interrupt_leaves_no_hook_mode_or_grad_behind():
         assert torch.autograd.is_multithreading_enabled()
         assert torch._C._len_torch_function_stack() == modes
         assert hidden.grad is None
-        assert not jacobian._torch_private.has_node_hooks(losses.grad_fn)
+        with losses.grad_fn.register_prehook(print) as handle:
+            assert len(handle.hooks_dict_ref()) == 1
     assert_near(jacobian.gramian(losses), expected)

@@ -1,14 +1,17 @@
 """The autograd graph of one call: its structure, its nodes, and what is known of its hooks."""
 
-from collections.abc import Collection, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
+from torch.utils.hooks import RemovableHandle
 
 from .. import _torch_private as private
-from .readers import Walk, describe
+from .._interrupts import if_interrupted
+from . import readers
 from .retained import RetainedGrads
 from .structure import Edge, structure_of
 
@@ -19,6 +22,10 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_complex())
     )
+
+
+def _ignore(*gradients: object) -> None:
+    return None
 
 
 class Graph:
@@ -32,14 +39,17 @@ class Graph:
     """
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
-        self._description = description = describe(outputs)
+        self._description = description = readers.describe(outputs)
         self.structure = structure = structure_of(description)
-        self.native = not isinstance(description, Walk)
+        self.native = not isinstance(description, readers.Walk)
         self.hooked: set[int] = set()
         self.retained = RetainedGrads(description.find)
         if self.native:
             self.hooked |= description.tensor_hooks | description.node_hooks
             self.retained.expected = bool(description.retained)
+        self._handles: list[RemovableHandle] = []
+        if_interrupted(self.retained.restore)
+        if_interrupted(self.remove_hooks)
         self._leaves: dict[int, Tensor] = description.leaves
         self._leaf_numbers = {id(leaf): node for node, leaf in self._leaves.items()}
 
@@ -84,11 +94,27 @@ class Graph:
         leaves = (self._leaves[node] for node in nodes if node in self._leaves)
         return [leaf for leaf in leaves if leaf.requires_grad]
 
+    def add_hook(self, node: int, hook: Callable[..., Any], *, before: bool) -> bool:
+        """Hook into a node until `remove_hooks`, and tell whether other hooks are in that place."""
+        register = self.node(node).register_prehook if before else self.node(node).register_hook
+        # `map` leaves no bytecode, and so no interrupt, between registering and recording.
+        self._handles.extend(map(register, [hook]))
+        return private.shares_its_place(self._handles[-1])
+
+    def remove_hooks(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._handles.clear()
+
     def with_node_hooks(self, nodes: Iterable[int]) -> set[int]:
         """Return those of `nodes` that have a hook of their own, as opposed to a tensor's."""
         if self.native:
             return set(self._description.node_hooks.intersection(nodes))
-        return {node for node in nodes if private.has_node_hooks(self.node(node))}
+        try:
+            places = itertools.product(nodes, (True, False))
+            return {node for node, before in places if self.add_hook(node, _ignore, before=before)}
+        finally:
+            self.remove_hooks()
 
     def release(self, inputs: Iterable[Tensor]) -> None:
         """Free the saved tensors between the outputs and `inputs`."""

@@ -10,7 +10,6 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -70,20 +69,16 @@ class Watch:
         self._summed: set[Edge] = set()  # where what is held is ours to write to
         self._streams: set[torch.Stream] = set()
 
-    def attach(self, nodes: Iterable[int], cleanup: ExitStack) -> None:
+    def attach(self, nodes: Iterable[int]) -> None:
         """Hook into the nodes that will run."""
-        handles: list[Any] = []
-        cleanup.callback(self._detach, handles)
-        for number in nodes:
-            node = self._graph.node(number)
-            handles.append(node.register_prehook(functools.partial(self._before, number)))
-            handles.append(node.register_hook(functools.partial(self._after, number)))
-            if private.shares_its_place(handles[-1]) or private.shares_its_place(handles[-2]):
-                self._found_hook(number, True)
+        add_hook = self._graph.add_hook
+        for node in nodes:
+            is_shared = add_hook(node, functools.partial(self._before, node), before=True)
+            if add_hook(node, functools.partial(self._after, node), before=False) or is_shared:
+                self._found_hook(node, True)
 
-    def _detach(self, handles: list[Any]) -> None:
-        for handle in handles:
-            handle.remove()
+    def disarm(self) -> None:
+        """A hook may have kept a gradient that never arrived, and use it later."""
         for sealed, _ in self._sent.values():
             sealed.on_use = None
 

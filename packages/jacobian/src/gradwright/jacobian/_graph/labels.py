@@ -36,6 +36,11 @@ class Labels(NamedTuple):
             return len(self.table) == 1
         return bool(((self.table == self.table.max()) | (self.table == NOBODY)).all())
 
+    @property
+    def entries(self) -> int:
+        """How many entries the table has."""
+        return len(self.table) if isinstance(self.table, range) else self.table.numel()
+
     def first(self, count: int) -> Tensor:
         """Return the labels of the first `count` elements."""
         table = self.table
@@ -62,7 +67,7 @@ def carried(
     two objectives.
     """
     run, table = labels
-    if len(table) == 1:
+    if (entries := labels.entries) == 1:
         return labels
     kept = [
         to if to is not None and 0 <= to < len(target) and target[to] == size else None
@@ -71,7 +76,7 @@ def carried(
     kept += [None] * (len(source) - len(kept))
 
     # Most ops pass on the dimensions that number the objectives, whole and side by side.
-    period, step, runs = run * len(table), 1, set()
+    period, step, runs = run * entries, 1, set()
     for size, to in zip(source[::-1], kept[::-1], strict=True):
         span = step * size
         if size > 1 and span > run and step < period:

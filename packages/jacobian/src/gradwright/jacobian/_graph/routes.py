@@ -158,7 +158,7 @@ def index_put(link: Link, grid: Tensor) -> Tensor:
     rest = grid.shape[len(dims) :]
     check_size(whole := [*(link.shape[dim] for dim in dims), *rest])
     check_size([*positions.shape, *rest])
-    picked = grid.expand(whole).reshape(-1, *rest)[positions]
+    picked = grid.expand(whole).flatten(0, len(dims) - 1)[positions]
     count = positions.ndim
     return _unbroadcast(picked.movedim([*range(count)], [*range(place, place + count)]), link)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .. import _torch_private as private
+from .._interrupts import if_interrupted
 from .graph import Graph
 
 _WHOLE_PASSES = (Tensor.backward, torch.autograd.backward)
@@ -27,6 +28,7 @@ class GradWrites(TorchFunctionMode):
         # Each leaf's `.grad`, and the stand-in and its version. Temporary leaves may die meanwhile.
         self._before: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None, int]] = {}
         self._culprit = "a hook"
+        if_interrupted(self._put_back)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -44,21 +46,26 @@ class GradWrites(TorchFunctionMode):
         for leaf in leaves:
             if (known := self._before.get(id(leaf))) is None or known[0]() is not leaf:
                 grad = leaf.grad
-                leaf.grad = copy = None if grad is None else grad.clone()
+                copy = None if grad is None else grad.clone()
                 version = 0 if copy is None else private.version_of(copy)
                 self._before[id(leaf)] = weakref.ref(leaf), grad, copy, version
+                leaf.grad = copy
 
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+    def _put_back(self) -> list[Tensor]:
+        """Return the leaves that were written to."""
         written = []
         for reference, grad, copy, version in self._before.values():
             if (leaf := reference()) is not None:
-                if leaf.grad is not copy or (
-                    copy is not None and private.version_of(copy) != version
-                ):
+                is_changed = copy is not None and private.version_of(copy) != version
+                if is_changed or leaf.grad is not copy:
                     written.append(leaf)
                 leaf.grad = grad
         self._before.clear()
+        return written
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        written = self._put_back()
         if error[0] is None and (leaf := next(filter(self._wanted, written), None)) is not None:
             raise RuntimeError(
                 f"{self._culprit} writes the .grad of a tensor of shape {tuple(leaf.shape)} by "

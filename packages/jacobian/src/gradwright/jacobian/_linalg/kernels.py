@@ -14,6 +14,13 @@ _PAIR_COST = 64  # multiplying two kernel entries and adding them up is bound by
 _ROW_COST = 1.75  # rows are formed and squared by small or skinny products
 
 
+def rows_cost_less(outer: Outer) -> bool:
+    """Tell whether a Gramian costs less from the rows than from the pairs of terms."""
+    m, terms, _, p, q = outer._sizes
+    by_kernels = (m * terms) ** 2 * (outer.left.shape[3] + q + _PAIR_COST) / 2
+    return _ROW_COST * m * p * q * (m + (terms if outer.one_hot is None else 0)) < by_kernels
+
+
 def add_gramian(total: Tensor, parts: Sequence[Outer], term_squares: Tensor | None) -> None:
     """Add the inner products of the sum of `parts` to the lower triangle of `total: [m, m]`.
 
@@ -22,15 +29,35 @@ def add_gramian(total: Tensor, parts: Sequence[Outer], term_squares: Tensor | No
     to `term_squares: [m]` for the caller to judge. If that is None, or if it costs less, the rows
     are formed, in tiles.
     """
-    m, terms, _, p, q = parts[0]._sizes
-    by_kernels = (m * terms) ** 2 * (parts[0].left.shape[3] + q + _PAIR_COST) / 2
-    by_rows = _ROW_COST * m * p * q * (m + (terms if parts[0].one_hot is None else 0))
-    if term_squares is None or (len(parts) == 1 and by_rows < by_kernels):
+    if term_squares is None or (len(parts) == 1 and rows_cost_less(parts[0])):
         for tile in _tiles(parts):
             add_row_products(total, tile)
         return
     for first, second in combinations_with_replacement(parts, 2):
         _add_inner_products(total, first, second, term_squares)
+
+
+def add_cross(total: Tensor, ours: Sequence[Outer], theirs: Sequence[Outer], cancels: bool) -> None:
+    """Add the inner products of two sums of parts, all of one layout, to `total: [m, k]`."""
+    (m, terms, _, p, q), (k, others, *_) = ours[0]._sizes, theirs[0]._sizes
+    by_kernels = m * terms * k * others * (ours[0].left.shape[3] + q + _PAIR_COST)
+    by_rows = _ROW_COST * p * q * (m * k + m * terms + k * others)
+    if cancels or (len(ours) == len(theirs) == 1 and by_rows < by_kernels):
+        for a, b in zip(_tiles(ours, theirs), _tiles(theirs, ours), strict=True):
+            total += (a @ b.T).to(total.device)
+        return
+    for first, second in product(ours, theirs):
+        (_, terms, blocks, _, _), others = first._sizes, second._sizes[1]
+        fitting = max(1, piece_size(first.right.device) // max(1, blocks * terms * others))
+        width = min(k, max(math.isqrt(fitting), fitting // m))
+        height, factors = fitting // width, list(zip(*map(_by_block, (first, second)), strict=True))
+        for top, start in product(range(0, m, height), range(0, k, width)):
+            target = total[top : top + height, start : start + width]
+            rows = slice(top * terms, (top + height) * terms)
+            columns = slice(start * others, (start + width) * others)
+            left, right = (_kernel(a[..., rows, :], b[..., columns, :]) for a, b in factors)
+            pairs = right.mul_(left).view(blocks, len(target), terms, target.shape[1], others)
+            target += pairs.sum((0, 2, 4)).to(total.device)
 
 
 def squared_norms(parts: Sequence[Outer], term_squares: Tensor | None) -> Tensor:
@@ -98,11 +125,15 @@ def _kernel(a: Tensor, b: Tensor) -> Tensor:
     return a == b.mT
 
 
-def _tiles(parts: Sequence[Outer]) -> Iterator[Tensor]:
-    """Yield the rows of the sum of `parts` a few columns at a time, as `[m, columns]`."""
-    m, _, blocks, p, q = parts[0]._sizes
+def _tiles(parts: Sequence[Outer], beside: Sequence[Outer] = ()) -> Iterator[Tensor]:
+    """Yield the rows of the sum of `parts` a few columns at a time, as `[m, columns]`.
+
+    The rows `beside` are to be cut into the same columns.
+    """
+    _, _, blocks, p, q = parts[0]._sizes
+    m = max(len(part.right) for part in (*parts, *beside))
     area = max(4096, 2 * piece_size(parts[0].right.device) // (m * blocks))
-    whole = any(part.one_hot is not None for part in parts)
+    whole = any(part.one_hot is not None for part in (*parts, *beside))
     height = p if whole else min(p, max(math.isqrt(area), area // q))
     width = max(1, area // height)
     for top, start in product(range(0, p, height), range(0, q, width)):

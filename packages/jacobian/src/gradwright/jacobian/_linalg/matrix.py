@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from . import outer
+from .memory import free_bytes
 from .precision import at_least_float32
 from .products import SMALL_GRAMIAN, as_real_matrix, mirror_lower_triangle, piece_size
 from .rows import DenseRows, FactoredRows, Rows, UniformRows
@@ -46,6 +47,20 @@ class Jacobian:
             blocks[at] = UniformRows(nan.expand(m, *tensor.shape))
         return cls(m, inputs, blocks)
 
+    def form_nearly_dense_rows(self) -> None:
+        """Replace factors by their rows where a Gramian would form those anyway, if there is room.
+
+        This is only an optimisation, for a `combine` that follows: it is spared a large product.
+        """
+        room = None
+        for at, block in self.blocks.items():
+            size = block.bytes_to_form() if isinstance(block, FactoredRows) else None
+            if size is not None and size > piece_size(block.device) // 4:
+                room = ((free_bytes(self.device) or 0) // 4 if room is None else room) - size
+                if room < 0:
+                    break
+                self.blocks[at] = DenseRows(block.dense())
+
     def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """Return `J Jᵀ` in `dtype`. It is added up in place, so it takes little other memory."""
 
@@ -61,14 +76,24 @@ class Jacobian:
 
     def squared_norms(self) -> Tensor:
         """Return the diagonal of `J Jᵀ` in float64."""
+        return self._with_care(self._squares).clamp_min(0)
+
+    def arithmetic(self) -> tuple[torch.dtype, bool]:
+        """Return the dtype that inner products need, and whether a row's terms nearly cancel."""
+        tried = []
 
         def attempt(products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
-            total = torch.zeros(self.m, dtype=torch.float64, device=self.device)
-            for _, block in self._bundles:
-                total += block.squared_norms(products, term_squares).to(self.device)
-            return total, total
+            tried.append((products, term_squares is None))
+            return self._squares(products, term_squares)
 
-        return self._with_care(attempt).clamp_min(0)
+        self._with_care(attempt)
+        return tried[-1]
+
+    def _squares(self, products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
+        total = torch.zeros(self.m, dtype=torch.float64, device=self.device)
+        for _, block in self._bundles:
+            total += block.squared_norms(products, term_squares).to(self.device)
+        return total, total
 
     def _with_care(
         self, attempt: Callable[[torch.dtype, Tensor | None], tuple[Tensor, Tensor]]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._interrupts import if_interrupted
+
 
 @functools.cache
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -32,38 +34,45 @@ def exact_arithmetic(tensors: Iterable[Tensor]) -> Iterator[None]:
 
     The user's own backward passes run outside this, in the precision that the user chose.
     """
-    with plain_modes(tensors), _FULL_FLOAT32:
-        yield
+    leave = functools.partial(_FULL_FLOAT32.leave, user := object())
+    if_interrupted(leave)
+    try:
+        _FULL_FLOAT32.enter(user)
+        with plain_modes(tensors):
+            yield
+    finally:
+        leave()
 
 
 class _FullFloat32:
     """torch's switches for TF32 and bfloat16 products are global, so the last to leave resets."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._users = 0
+        self._lock = threading.RLock()
+        self._users: set[object] = set()
         self._before: list[tuple[Any, str]] = []
 
-    def __enter__(self) -> None:
+    def enter(self, user: object) -> None:
         backends: Any = torch.backends
         switches = [backends.mkldnn.matmul, backends.mkldnn.conv]
         if torch.cuda.is_initialized():
             switches += [backends.cuda.matmul, backends.cudnn.conv]
         with self._lock:
-            self._users += 1
+            self._users.add(user)
             for switch in switches:
                 if (precision := switch.fp32_precision) not in ("ieee", "none"):
                     self._before.append((switch, precision))
                     switch.fp32_precision = "ieee"
 
-    def __exit__(self, *error: object) -> None:
+    def leave(self, user: object) -> None:
         with self._lock:
-            self._users -= 1
+            self._users.discard(user)
             while self._before and not self._users:
-                switch, precision = self._before.pop()
+                switch, precision = self._before[-1]
                 switch.fp32_precision = "none"  # which inherits, as the switch may have done
                 if switch.fp32_precision != precision:
                     switch.fp32_precision = precision
+                self._before.pop()
 
 
 _FULL_FLOAT32 = _FullFloat32()

@@ -110,7 +110,7 @@ class FactoredRows:
         return FactoredRows([outer.select(part, rows) for part in self.parts])
 
     def dense(self) -> Tensor:
-        return self._total(outer.form)
+        return outer.form(*self.parts)
 
     def add_gramian(self, total: Tensor, dtype: torch.dtype, term_squares: Tensor | None) -> None:
         kernels.add_gramian(total, [outer.to_dtype(p, dtype) for p in self.parts], term_squares)
@@ -127,6 +127,14 @@ class FactoredRows:
             return torch.stack([outer.along(precise, vector) for vector in vectors], dim=1)
 
         return self._total(products)
+
+    def bytes_to_form(self) -> int | None:
+        """Return the size of the rows, if a Gramian would form them and they are not much larger."""
+        part = min(self.parts, key=lambda part: part.one_hot is not None)
+        m, terms, blocks, p, q = part._sizes
+        if outer.is_worth_keeping(part, 4 * terms) or not kernels.rows_cost_less(part):
+            return None
+        return m * blocks * p * q * part.right.element_size()
 
     def _total(self, fresh: Callable[[Outer], Tensor]) -> Tensor:
         total = fresh(self.parts[0])
@@ -171,7 +179,8 @@ def add_terms(terms: Sequence[Term], m: int) -> Rows:
     one_layout = len({layout for layout, _ in alike}) == 1
     if not dense and one_layout and all(map(outer.is_worth_keeping, parts)):
         return FactoredRows(parts)
-    return DenseRows(_dense_sum([*dense, *((None, outer.form(part)) for part in parts)], m))
+    formed = [outer.form(*parts)] if one_layout and parts else map(outer.form, parts)
+    return DenseRows(_dense_sum([*dense, *((None, rows) for rows in formed)], m))
 
 
 def _dense_sum(terms: list[tuple[Sequence[int] | None, Tensor]], m: int) -> Tensor:
@@ -179,7 +188,7 @@ def _dense_sum(terms: list[tuple[Sequence[int] | None, Tensor]], m: int) -> Tens
     whole = [rows.to(device) for members, rows in terms if members is None]
     if partial := [(members, rows.to(device)) for members, rows in terms if members is not None]:
         owners = [member for members, _ in partial for member in members]
-        stacked = torch.cat([rows for _, rows in partial])
+        stacked = torch.cat([rows for _, rows in partial]) if partial[1:] else partial[0][1]
         if owners != list(range(m)):
             zeros = stacked.new_zeros(m, *stacked.shape[1:])
             stacked = zeros.index_add_(0, indices_on(device, owners), stacked)

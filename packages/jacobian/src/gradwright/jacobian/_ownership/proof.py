@@ -141,7 +141,7 @@ class Prover:
                 return labels
             if edge[1] and not op.every_output:
                 op = Op()
-            is_whole = len(labels.table) == 1 and (op.declared or node not in structure.foreign)
+            is_whole = labels.entries == 1 and (op.declared or node not in structure.foreign)
             if is_whole and not (op.route and self._closely):
                 self._was_coarse |= op.route is not None
                 return labels
