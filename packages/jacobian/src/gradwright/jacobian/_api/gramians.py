@@ -69,8 +69,8 @@ def row_norms(
     request, objectives = problem(outputs, "outputs", inputs, method)
     if create_graph:
         dtype = at_least_float32(Jacobian(objectives.count, request.inputs, {}).dtype)
-        with differentiable_rows(request, objectives) as blocks:
-            norms: Tensor = torch.linalg.vector_norm(_side_by_side(blocks, torch.float64), dim=1)
+        with differentiable_rows(request, objectives) as whole:
+            norms: Tensor = torch.linalg.vector_norm(_side_by_side(whole, torch.float64), dim=1)
             return norms.to(dtype)
     with differentiating(request):
         work = differentiate(request, objectives, method)

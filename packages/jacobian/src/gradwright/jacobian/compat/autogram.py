@@ -1,0 +1,23 @@
+"""`torchjd.autogram`."""
+
+from torch import Tensor, nn
+
+from .._api.gramians import gramian
+
+__all__ = ["Engine"]
+
+
+class Engine:
+    """Gramians by the parameters of some modules. It adds no hooks, and puts no limits on them.
+
+    Args:
+        modules: A model, or the parts of one whose parameters count.
+        batch_dim: It has no effect: the graph shows which samples stay apart.
+    """
+
+    def __init__(self, *modules: nn.Module, batch_dim: int | None = None) -> None:
+        self._modules = nn.ModuleList(modules)
+
+    def compute_gramian(self, output: Tensor, /) -> Tensor:
+        """Return `[m, m]` for the m elements of `output`. The graph is kept."""
+        return gramian(output, self._modules.parameters())

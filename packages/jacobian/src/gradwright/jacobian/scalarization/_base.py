@@ -1,0 +1,57 @@
+"""What all scalarisers share."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from .._linalg.precision import at_least_float32
+from ..aggregation._options import Check
+
+Values = Tensor | Sequence[Tensor]
+Entries = Tensor | Sequence[float]
+
+
+class Scalarizer(nn.Module):
+    """Maps losses of any shape, or a list of them, to one differentiable number.
+
+    A subclass defines `forward(values)`.
+    """
+
+    # The numbers that the repr shows, each with the check that an assignment to it passes.
+    _options: ClassVar[dict[str, Check]] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = self._options.get(name)
+        super().__setattr__(name, check(name, value) if check else value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self._options)
+
+    def forward(self, values: Values, /) -> Tensor:
+        raise NotImplementedError(f"{type(self).__name__} must define forward(values).")
+
+
+def stacked(values: Values) -> Tensor:
+    if isinstance(values, Sequence) and values and all(isinstance(v, Tensor) for v in values):
+        values = torch.stack(list(values))
+    if not isinstance(values, Tensor):
+        raise TypeError(f"`values` must be a tensor or a list of tensors, but is {values!r}.")
+    if not values.numel() or not values.is_floating_point():
+        raise ValueError(
+            f"`values` must hold at least one real floating-point number, but has shape "
+            f"{tuple(values.shape)} and is {values.dtype}."
+        )
+    return values
+
+
+def fitted(name: str, entries: Entries, values: Tensor) -> Tensor:
+    """Return an option that has an entry for each value, on their device. It keeps its history."""
+    tensor = torch.as_tensor(entries, dtype=at_least_float32(values.dtype), device=values.device)
+    if tensor.shape != values.shape:
+        raise ValueError(
+            f"`values` must have the shape of {name}, {tuple(tensor.shape)}, but has "
+            f"{tuple(values.shape)}."
+        )
+    return tensor

@@ -1,0 +1,133 @@
+"""One program, run with TorchJD and with `compat`, gives the same numbers."""
+
+import copy
+import importlib
+import inspect
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from gradwright.jacobian import aggregate_backward, compat
+from gradwright.jacobian.aggregation._apply import Needs, needs
+
+torchjd = pytest.importorskip("torchjd")
+PARTS = ["aggregation", "autogram", "autojac", "linalg", "scalarization"]
+for part in PARTS:
+    importlib.import_module(f"torchjd.{part}")
+
+ARGUMENTS = {
+    "CAGrad": (0.5,),
+    "Constant": (torch.tensor([1.0, 2, 3, 4]),),
+    "FairGrad": (2.0,),
+    "Krum": (0, 3),
+    "MGDA": (1e-9, 2000),
+    "NashMTL": (4,),
+    "TrimmedMean": (1,),
+}
+BASES = {"Aggregator", "GramianWeightedAggregator", "WeightedAggregator", "Weighting"}
+METHODS = sorted(set(torchjd.aggregation.__all__) - BASES - {"CRMOGMWeighting"})
+
+
+def assert_same(program, tolerance=1e-4):
+    results = []
+    for library in (compat, torchjd):
+        torch.manual_seed(0)
+        results.append(program(library))
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+
+
+def network():
+    return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 5), nn.Tanh(), nn.Linear(5, 2))
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_every_public_name_is_there(part):
+    assert set(getattr(torchjd, part).__all__) == set(getattr(compat, part).__all__)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_method(name):
+    arguments = ARGUMENTS.get(name.removesuffix("Weighting"), ())
+    ours, theirs = (getattr(each.aggregation, name)(*arguments) for each in (compat, torchjd))
+    assert isinstance(ours, compat.Stateful) == isinstance(theirs, torchjd.Stateful)
+    for option in set(inspect.signature(type(theirs)).parameters) - {"weights"}:
+        assert hasattr(ours, option) or not hasattr(theirs, option), option
+    matrix = torch.randn(4, 30)
+    argument = matrix @ matrix.T if name.endswith("Weighting") else matrix
+    result, expected = pickle.loads(pickle.dumps(copy.deepcopy(ours)))(argument), theirs(argument)
+    assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+    if not name.startswith(("Random", "GradDrop", "GradVac", "PCGrad", "NashMTL")):
+        assert (result - expected).norm() <= 1e-2 * expected.norm()
+
+
+@pytest.mark.parametrize("batch_dim", [0, None])
+def test_an_engine_on_a_part_of_the_model(batch_dim):
+    def program(library):
+        model = network()
+        engine = library.autogram.Engine(model[2], model[4], batch_dim=batch_dim)
+        losses = model(torch.randn(5, 6)).square()
+        gramian = engine.compute_gramian(losses)
+        losses.backward(library.aggregation.UPGradWeighting()(gramian).view_as(losses))
+        return gramian, [param.grad for param in model.parameters()]
+
+    assert_same(program)
+
+
+@pytest.mark.parametrize("place", ["", "weighting", "gramian_weighting"])
+def test_hooks_see_and_change_what_they_do_in_torchjd(place):
+    def program(library):
+        model, aggregator, seen = network(), library.aggregation.UPGrad(), []
+
+        def hook(module, inputs, output):
+            seen.append((inputs[0].clone(), output))
+            return 2 * output
+
+        aggregator.get_submodule(place).register_forward_hook(hook)
+        features = model[:4](torch.randn(5, 6))
+        losses = [nn.Linear(5, 1)(features).square().mean() for _ in range(3)]
+        library.autojac.mtl_backward(losses, features=features)
+        weights = library.autojac.jac_to_grad(model[:4].parameters(), aggregator)
+        assert len(seen) == 1
+        return seen, weights, [param.grad for param in model[:4].parameters()]
+
+    assert_same(program)
+
+
+def test_weightings_can_be_written_wrapped_and_tuned():
+    def program(library):
+        parts = library.aggregation
+
+        class Inverse(parts.Weighting):
+            def forward(self, gramian):
+                return torch.eye(len(gramian)) @ gramian.diagonal().rsqrt()
+
+        class Lazy(library.linalg.DualConeProjector):
+            def __call__(self, U, G):
+                return U + 1
+
+        smooth = parts.GramianWeightedAggregator(parts.CRMOGMWeighting(Inverse()))
+        smooth.gramian_weighting.alpha = 0.25
+        tuned, projector = parts.UPGrad(), library.linalg.QuadprogProjector(reg_eps=0.1)
+        tuned.pref_vector, tuned.projector = torch.arange(4.0), projector
+        gramian_based = [smooth, smooth, tuned, parts.UPGrad(None, Lazy())]
+        gramian_based.append(parts.DualProj(projector=Lazy()))
+        mean = parts.WeightedAggregator(parts.CRMOGMWeighting(parts.MeanWeighting()))
+        x, found = nn.Parameter(torch.zeros(3)), [projector(torch.eye(4), torch.randn(4, 3).cov())]
+        for aggregator in [*gramian_based, mean, parts.ExcessMTL()]:
+            library.autojac.backward(torch.randn(4, 3) @ x)
+            options = {"optimize_gramian_computation": aggregator in gramian_based}
+            found += [library.autojac.jac_to_grad([x], aggregator, **options), x.grad.clone()]
+        return found
+
+    assert_same(program)
+
+
+def test_an_adapter_without_hooks_needs_only_the_gramian():
+    aggregator, x = compat.aggregation.UPGrad({"a": 1, "b": 3}), nn.Parameter(torch.ones(2))
+    assert needs(aggregator) is Needs.GRAMIAN
+    aggregate_backward({"b": x[1], "a": x[0]}, aggregator)
+    assert x.grad.tolist() == [1, 3]
+    with pytest.raises(ValueError, match="`pref_vector` must be"):
+        aggregator.pref_vector = torch.ones(2, 2)
