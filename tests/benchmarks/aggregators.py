@@ -22,6 +22,8 @@ ARGUMENTS = {
     "FairGrad": (2.0,),
     "GradVac": (),
     "GradDrop": (),
+    "ExcessMTL": (),
+    "PCD": (),
     "Krum": (2,),
     "TrimmedMean": (2,),
 }

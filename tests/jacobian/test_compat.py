@@ -114,8 +114,10 @@ def test_weightings_can_be_written_wrapped_and_tuned():
         gramian_based = [smooth, smooth, tuned, parts.UPGrad(None, Lazy())]
         gramian_based.append(parts.DualProj(projector=Lazy()))
         mean = parts.WeightedAggregator(parts.CRMOGMWeighting(parts.MeanWeighting()))
+        constant = parts.Constant(torch.ones(4))
+        constant.weighting.weights = torch.arange(4.0)
         x, found = nn.Parameter(torch.zeros(3)), [projector(torch.eye(4), torch.randn(4, 3).cov())]
-        for aggregator in [*gramian_based, mean, parts.ExcessMTL()]:
+        for aggregator in [*gramian_based, mean, constant, parts.ExcessMTL()]:
             library.autojac.backward(torch.randn(4, 3) @ x)
             options = {"optimize_gramian_computation": aggregator in gramian_based}
             found += [library.autojac.jac_to_grad([x], aggregator, **options), x.grad.clone()]
@@ -131,3 +133,61 @@ def test_an_adapter_without_hooks_needs_only_the_gramian():
     assert x.grad.tolist() == [1, 3]
     with pytest.raises(ValueError, match="`pref_vector` must be"):
         aggregator.pref_vector = torch.ones(2, 2)
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_tasks_with_a_scaler_and_an_aggregator_for_each_layer(half):
+    def program(library):
+        model, scaler = network(), torch.amp.GradScaler("cpu", init_scale=256, enabled=half)
+        heads = nn.ModuleList(nn.Linear(2, 1) for _ in range(2))
+        optimizer = torch.optim.SGD([*model.parameters(), *heads.parameters()], lr=0.1)
+        aggregators = {layer: library.aggregation.GradVac() for layer in model[::2]}
+        for batch in torch.randn(3, 5, 6):
+            with torch.autocast("cpu", torch.float16, enabled=half):
+                features = model(batch)
+                losses = [nn.functional.mse_loss(head(features), batch[:, :1]) for head in heads]
+            library.autojac.mtl_backward(scaler.scale(losses), features=features)
+            for layer, aggregator in aggregators.items():
+                library.autojac.jac_to_grad(layer.parameters(), aggregator)
+            scaler.step(optimizer), scaler.update(), optimizer.zero_grad()
+        return optimizer.param_groups[0]["params"]
+
+    assert_same(program, 1e-3 if half else 1e-5)
+
+
+def test_a_recurrent_network_with_a_loss_for_each_step():
+    def program(library):
+        model = nn.RNN(3, 4, num_layers=2)
+        losses = model(torch.randn(5, 2, 3))[0].square().mean((1, 2))
+        library.autojac.backward(losses, parallel_chunk_size=1)
+        library.autojac.jac_to_grad(model.parameters(), library.aggregation.UPGrad())
+        return [param.grad for param in model.parameters()]
+
+    assert_same(program)
+
+
+@pytest.mark.slow
+def test_manual_optimisation_in_lightning():
+    lightning = pytest.importorskip("lightning")
+
+    def program(library):
+        class Tasks(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.trunk, self.automatic_optimization = network(), False
+
+            def training_step(self, batch):
+                features = self.trunk(batch)
+                library.autojac.mtl_backward([*features.square().mean(0)], features=features)
+                library.autojac.jac_to_grad(self.trunk.parameters(), library.aggregation.UPGrad())
+                self.optimizers().step(), self.optimizers().zero_grad()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        options = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, **options)
+        trainer.fit(model := Tasks(), torch.utils.data.DataLoader(torch.randn(8, 6), 4))
+        return [*model.parameters()]
+
+    assert_same(program)

@@ -47,7 +47,7 @@ def test_degenerate_rows_give_a_finite_update(name, device, dtype):
             assert torch.equal(matrix, before)
 
 
-@every(but={"GradDrop", "GradVac"})
+@every(but={"GradDrop", "GradVac", "SDMGrad"})
 def test_float32_noise_does_not_decide_the_rank(name):
     for label, rows in degenerate().items():
         if name == "Krum" and len(rows) < 5:
@@ -59,7 +59,7 @@ def test_float32_noise_does_not_decide_the_rank(name):
         assert (update - expected).norm() <= 5e-3 * size, label
 
 
-@every(but={"ClippedMean"})
+@every(but={"ClippedMean", "ExcessMTL", "MoDo", "PCD", "SDMGrad"})
 @pytest.mark.parametrize("scale", [1e-15, 1e-3, 1e19])
 def test_scale(name, scale):
     matrix = conflicting(5, 200).float()
@@ -68,13 +68,13 @@ def test_scale(name, scale):
     assert_near(seeded(make(name, 5), matrix * scale), expected, 2e-5)
 
 
-@every(but=RANDOM | {"Constant"})
+@every(but=RANDOM | {"Constant", "PCD"})
 def test_the_order_of_the_rows_does_not_matter(name):
     matrix = conflicting(7, 12)
     assert_near(make(name, 7)(matrix[torch.randperm(7)]), make(name, 7)(matrix), 1e-8)
 
 
-@every(but=BY_COLUMN)
+@every(but=BY_COLUMN | {"ExcessMTL"})
 def test_weights_give_the_same_update(name, device, dtype):
     matrix = conflicting(5, 200).to(device, dtype)
     weights = seeded(make(name, 5).weights, matrix @ matrix.T)
@@ -144,8 +144,13 @@ def through_a_file(aggregator, fresh):
         lambda: aggregation.NashMTL(4, update_weights_every=3),
         lambda: aggregation.UPGrad([0.1, 0.2, 0.3, 0.4]),
         aggregation.GradDrop,
+        lambda: aggregation.CRMOGM(aggregation.GradVac()),
+        lambda: aggregation.ExcessMTL(0.1, 3),
+        aggregation.MoDo,
+        aggregation.PCD,
+        aggregation.SDMGrad,
     ],
-    ids=["GradVac", "NashMTL", "UPGrad", "GradDrop"],
+    ids=lambda build: type(build()).__name__,
 )
 @pytest.mark.parametrize("steps", [0, 2])
 def test_a_resumed_run_continues_identically(build, resume, steps):

@@ -106,3 +106,8 @@ def test_state_follows_the_names(build):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_sdmgrad_with_short_steps_is_not_decided_by_rounding():
+    matrix = randn(24, 3) @ randn(3, 5000)
+    assert_near(SDMGrad(lr=0.01)(matrix.float()), SDMGrad(lr=0.01)(matrix), 1e-4)

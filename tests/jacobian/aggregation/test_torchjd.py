@@ -21,7 +21,7 @@ pytestmark = [must_converge, pytest.mark.filterwarnings("ignore::UserWarning")]
 TOLERANCES = {"CAGrad": 1e-3, "FairGrad": 1e-5, "NashMTL": 5e-3, "GradVac": 1e-6}
 
 
-@every(but={"ClippedMean", "MGDA"})
+@every(but={"CRMOGM", "ClippedMean", "MGDA", "MoDo", "SDMGrad"})
 @pytest.mark.parametrize("shape", [(3, 5), (8, 32)])
 def test_same_update(name, shape):
     matrix = conflicting(*shape) if name != "NashMTL" else randn(*shape)

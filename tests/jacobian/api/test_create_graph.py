@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from gradwright.jacobian import backward, gramian, jac, row_norms
@@ -151,6 +152,19 @@ def test_what_would_be_wrong_is_refused(function, message):
     weight = nn.Parameter(torch.tensor([1.0, 2, 4]))
     with pytest.raises(RuntimeError, match=message):
         gramian(function(weight), create_graph=True)
+
+
+def test_attention_names_the_kernel_that_works():
+    query = nn.Parameter(torch.randn(2, 1, 3, 8))
+
+    def losses():
+        return per_sample(F.scaled_dot_product_attention(query, query, query))
+
+    if query.is_cpu:  # CUDA has no fused kernel for float64.
+        with pytest.raises(RuntimeError, match=r"SDPBackend\.MATH"):
+            row_norms(losses(), create_graph=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        check(row_norms, losses, [query])
 
 
 def test_a_third_derivative_of_layer_norm_is_refused():

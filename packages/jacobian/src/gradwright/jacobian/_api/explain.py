@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from .._compute.causes import op_name
 from .._compute.core import Differentiation, differentiate
 from .._graph.passes import differentiating
+from .._interrupts import interruptible
 from .._linalg.composite import SharedRows
 from .arguments import tensor_list
 from .gramians import problem
@@ -47,6 +48,7 @@ class Explanation(tuple[Route, ...]):
         return "\n".join([*lines, f"graph reader: {self.reader}"])
 
 
+@interruptible
 def explain(
     outputs: Sequence[Tensor] | Tensor,
     inputs: Iterable[Tensor] | Mapping[str, Tensor] | nn.Module | None = None,

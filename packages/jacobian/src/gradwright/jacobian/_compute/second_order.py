@@ -41,6 +41,9 @@ def twice_differentiable(graph: Graph, running: Iterable[int]) -> Iterator[None]
 def _hooks_for(name: str, node: Node, undo: contextlib.ExitStack) -> Iterator[Callable[..., Any]]:
     if name == private.COMPILED:
         _refuse("a compiled region", "torch cannot differentiate it twice. Run it uncompiled")
+    if name.startswith("ScaledDotProduct") and private.is_builtin(name):
+        remedy = "Run the forward pass inside `sdpa_kernel(SDPBackend.MATH)`, of torch.nn.attention"
+        _refuse("fused attention", f"torch cannot differentiate it twice. {remedy}")
     if "NormBackwardBackward" in name and _uses_statistics(name, node):
         _refuse("the gradient of a fused normalisation", f"that {_THIRD}")
     if name in _SPECIAL_POINTS and _SPECIAL_POINTS[name][0](node):

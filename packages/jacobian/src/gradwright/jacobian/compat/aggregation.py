@@ -166,6 +166,14 @@ class CAGrad(_FromGramian):
 class ConstantWeighting(_ByCount):
     _kind = native.Constant
 
+    @property
+    def weights(self) -> Any:
+        return self.method.coefficients
+
+    @weights.setter
+    def weights(self, values: Vector) -> None:
+        self.method.coefficients = values
+
 
 class Constant(_FromMatrix):
     _kind = ConstantWeighting
