@@ -131,9 +131,8 @@ def test_state_stored_without_names_takes_those_of_the_first_dict():
 
 def test_nash_reuses_weights_by_name_and_solves_for_a_newcomer():
     nash, (a, b, c) = NashMTL(3, max_norm=0, update_weights_every=10), torch.eye(3)
-    assert weights_for(nash, {"a": 2 * a, "b": 4 * b, "c": None}) == pytest.approx(
-        {"a": 0.5, "b": 0.25, "c": 0}
-    )
+    weights = weights_for(nash, {"a": 2 * a, "b": 4 * b, "c": None})
+    assert {k: w.item() for k, w in weights.items()} == pytest.approx({"a": 0.5, "b": 0.25, "c": 0})
     nash = reloaded(nash, NashMTL(3, max_norm=0, update_weights_every=10))
     assert weights_for(nash, {"b": b, "a": None})["b"].item() == pytest.approx(0.25)
     assert weights_for(nash, {"b": b, "c": 5 * c})["c"].item() == pytest.approx(0.2)

@@ -84,7 +84,8 @@ def mtl_backward(
         cotangents = _cotangents(losses, names, grad_tensors)
         graph = Graph(losses)
         shared, heads = _parameters(graph, names, features, shared_params, tasks_params)
-        own = arguments.unique(parameter for head in heads.values() for parameter in head)
+        order = sorted(heads, key=str) if names else heads  # Ranks' dicts may differ in order.
+        own = arguments.unique(parameter for task in order for parameter in heads[task])
         check_jac_receivers(shared, len(losses), "shared_params", names)
         arguments.refuse_fsdp(graph, [*shared, *own])
 

@@ -1,0 +1,238 @@
+"""Under FSDP2 the shards of `.grad` are those of one process on all the data."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from gradwright import jacobian
+from gradwright.jacobian import aggregate_backward, aggregation, weighted_loss
+from gradwright.jacobian.aggregation import ClippedMean, Mean, UPGrad
+from tests.jacobian.distributed.common import (
+    batches,
+    both_sizes,
+    losses_of,
+    modes,
+    network,
+    refused,
+    whole_jacobian,
+    world,
+)
+from tests.jacobian.distributed.job import on_every_rank
+from tests.jacobian.distributed.test_exchange import Tasks, labels
+from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
+
+fsdp = pytest.importorskip("torch.distributed.fsdp")
+
+
+def shard(model, parts, **options):
+    """Shard `parts` and the root, and return the trainable parameters."""
+    mesh = options.pop("mesh", None) or dist.DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    for module in [*parts, model]:
+        fsdp.fully_shard(module, mesh=mesh, **options)
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def whole(tensors):
+    return torch.cat([tensor.detach().full_tensor().flatten() for tensor in tensors])
+
+
+def aggregator_for(rows):
+    return UPGrad() if rows == "shared" else ClippedMean(0.5)
+
+
+def by_aggregate_backward(losses, aggregator, **options):
+    return aggregate_backward(losses, aggregator, **options)
+
+
+def by_weighted_loss(losses, aggregator, **options):
+    weighted_loss(losses, aggregator, **options).backward()
+
+
+ways = pytest.mark.parametrize("way", [by_aggregate_backward, by_weighted_loss])
+
+
+def train(job, model, twin, params, losses, data, rows, way, tolerance=1e-9):
+    """Take optimiser steps of two micro-batches each, beside `twin` on one process."""
+    theirs = [param for param in twin.parameters() if param.requires_grad]
+    optimizers = [torch.optim.SGD(own, 0.05, momentum=0.5) for own in (params, theirs)]
+    for inputs in (None, params, model):
+        expected = 0
+        for last in (False, True):
+            parts = data()
+            everything = [torch.cat(part) for part in zip(*parts, strict=True)]
+            matrix = as_matrix(loop_rows(losses(twin, everything, rows), theirs))
+            expected += aggregator_for(rows)(matrix)
+            model.set_requires_gradient_sync(last)
+            own = losses(model, parts[job.rank], rows)
+            way(own, aggregator_for(rows), inputs=inputs, **world(rows))
+        assert_near(whole(param.grad for param in params), expected, tolerance)
+        for param, part in zip(theirs, expected.split([p.numel() for p in theirs]), strict=True):
+            param.grad = part.view_as(param).to(param)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_near(whole(params), nn.utils.parameters_to_vector(theirs), tolerance)
+
+
+@ways
+@modes
+@pytest.mark.parametrize(
+    ("job", "layers", "reshard"),
+    [(2, [0, 3], None), (3, [0], True), (3, [], False)],
+    indirect=["job"],
+)
+@on_every_rank
+def test_training_matches_one_process(job, way, rows, layers, reshard):
+    twin = copy.deepcopy(model := network())
+    params = shard(model, [model[at] for at in layers], reshard_after_forward=reshard)
+    sizes = [4] * job.size if rows == "shared" else [3, 0, 2][: job.size]
+    train(job, model, twin, params, losses_of, lambda: batches(sizes), rows, way)
+
+
+def sequence_losses(model, batch, rows):
+    (tokens,) = batch
+    logits = model(tokens[:, :-1], use_cache=False).logits.float()
+    each = nn.functional.cross_entropy(logits.mT, tokens[:, 1:], reduction="none")
+    return each.mean(0 if rows == "shared" else 1)
+
+
+@pytest.mark.slow
+@ways
+@modes
+@pytest.mark.parametrize(
+    ("job", "features"),
+    [
+        (2, "tied"),
+        (3, "tied checkpoint"),
+        (2, "tied bf16"),
+        (3, "lora"),
+        (2, "lora checkpoint bf16"),
+    ],
+    indirect=["job"],
+)
+@on_every_rank
+def test_a_hugging_face_decoder(job, way, rows, features):
+    import peft
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=17,
+        hidden_size=16,
+        intermediate_size=20,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.2,
+        tie_word_embeddings="tied" in features,
+    )
+    model = transformers.LlamaForCausalLM(config).float()
+    layers, options = list(model.model.layers), {}
+    if "lora" in features:
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, lora)
+    twin = copy.deepcopy(model).double()
+    if "checkpoint" in features:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if "bf16" in features:
+        options["mp_policy"] = fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    params = shard(model, layers, **options)
+    sizes = [2] * job.size if rows == "shared" else [2, 1, 3][: job.size]
+
+    def data():
+        return [(torch.randint(17, (size, 4)),) for size in sizes]
+
+    tolerance = 16 * torch.finfo(torch.bfloat16).eps if "bf16" in features else 1e-4
+    train(job, model, twin, params, sequence_losses, data, rows, way, tolerance)
+
+
+@both_sizes
+@on_every_rank
+def test_a_task_may_be_absent_on_some_ranks(job):
+    twin, ours = copy.deepcopy(model := Tasks()), slice(4 * job.rank, 4 * job.rank + 4)
+    params, seen = shard(model, [model.trunk]), []
+    for presence in [("a", "ca", "c"), ("ab", "c", "abc")]:
+        x, labelled = torch.randn(4 * job.size, 4), labels(presence[: job.size])
+        expected = aggregate_backward(
+            twin(x, labelled)[1], UPGrad(), local=True, report=seen.append
+        )
+        _, losses = model(x[ours], {name: mask[ours] for name, mask in labelled.items()})
+        scaled = {name: None if loss is None else 8 * loss for name, loss in losses.items()}
+        options = {"loss_scale": 8, "report": seen.append, **world("shared")}
+        torch.testing.assert_close(aggregate_backward(scaled, UPGrad(), **options), expected)
+        assert_near(seen[-1].gramian, seen[-2].gramian)
+        actual = whole(param.grad for param in params if param.grad is not None)
+        assert_near(
+            actual / 8, flat_grads(p for p in twin.parameters() if p.grad is not None), 1e-9
+        )
+
+
+@modes
+@on_every_rank
+def test_some_inputs_only_after_two_forward_calls(job, rows):
+    twin, data = copy.deepcopy(model := network()), [batches([2] * job.size) for _ in range(2)]
+    params = shard(model, [model[0], model[3]])
+    matrix = sum(whole_jacobian(twin, parts, rows) for parts in data)[:, :30]
+    losses = sum(losses_of(model, parts[job.rank], rows) for parts in data)
+    aggregate_backward(losses, aggregator_for(rows), inputs=model[0], **world(rows))
+    assert_near(whole(param.grad for param in params[:2]), aggregator_for(rows)(matrix), 1e-9)
+    assert all(param.grad is None for param in params[2:])
+
+
+@modes
+@both_sizes
+@on_every_rank
+def test_a_failure_in_the_middle_of_a_pass_is_raised_on_all_ranks(job, rows):
+    twin, data = copy.deepcopy(model := network()), batches([3] * job.size)
+    params, passes = shard(model, [model[0], model[3]]), []
+
+    def fail_in_the_second_pass(module, inputs, output):
+        if job.rank == 1:
+            output.register_hook(lambda g: passes.append(1) or g * (1 // (2 - len(passes))))
+
+    with model[2].register_forward_hook(fail_in_the_second_pass):
+        losses = losses_of(model, data[job.rank], rows)
+    with refused(job, model, "by zero", ZeroDivisionError if job.rank == 1 else RuntimeError):
+        aggregate_backward(losses, aggregator_for(rows), **world(rows))
+    assert all(param.grad is None for param in params)
+    aggregate_backward(losses_of(model, data[job.rank], rows), aggregator_for(rows), **world(rows))
+    expected = aggregator_for(rows)(whole_jacobian(twin, data, rows))
+    assert_near(whole(param.grad for param in params), expected, 1e-9)
+
+
+@on_every_rank
+def test_ranks_that_use_different_sharded_modules_are_refused(job):
+    model = Tasks()
+    shard(model, [model.trunk, *model.heads.values()])
+    _, losses = model(torch.randn(4, 4), labels(["abc"]))
+    with refused(job, model, "the same sharded modules"):
+        aggregate_backward(losses | {"abc"[job.rank]: None}, UPGrad(), **world("shared"))
+
+
+@on_every_rank
+def test_other_combinations_are_refused_by_name(job):
+    model, gain = network(), nn.Parameter(torch.ones(()))
+    params = shard(model, [model[0]])
+    output = model(torch.randn(5, 4))
+    usual = {"losses": output.square().mean(0), "aggregator": Mean(), **world("shared")}
+    for change in [
+        {"aggregator": aggregation.TrimmedMean(1)},
+        {"aggregator": UPGrad(), "rows": "sharded"},
+        {"report": print, "rows": "sharded"},
+        {"at": output},
+        {"losses": gain * output.mean(0)},
+        {"losses": output.mean(0) + params[0].full_tensor().sum()},
+        {"group": None, "rows": None, "local": True},
+    ]:
+        with refused(job, model, "FSDP2", (RuntimeError, TypeError)):
+            aggregate_backward(**usual | change)
+    for call in (jacobian.backward, jacobian.gramian):
+        with refused(job, model, "FSDP2"):
+            call(output)
+    hybrid = network()
+    shard(
+        hybrid, [], mesh=dist.init_device_mesh("cpu", (3, 1), mesh_dim_names=("copies", "shards"))
+    )
+    with refused(job, hybrid, "HSDP"):
+        aggregate_backward(hybrid(torch.randn(4)), Mean(), **world("shared"))
