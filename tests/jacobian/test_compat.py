@@ -178,7 +178,8 @@ def test_manual_optimisation_in_lightning():
 
             def training_step(self, batch):
                 features = self.trunk(batch)
-                library.autojac.mtl_backward([*features.square().mean(0)], features=features)
+                losses = [(features - target).square().mean() for target in (-1, 1)]
+                library.autojac.mtl_backward(losses, features=features)
                 library.autojac.jac_to_grad(self.trunk.parameters(), library.aggregation.UPGrad())
                 self.optimizers().step(), self.optimizers().zero_grad()
 

@@ -70,12 +70,13 @@ class ExcessMTL(Remembering):
         with exact_arithmetic([matrix]):
             fresh = matrix.to(at_least_float32(matrix.dtype)).square()
             stored = self._squares.to(fresh)
-            summed = self.recall(stored, m).add_(fresh)
+            in_order = self._names is None and len(stored) == m  # which spares copies of J's size
+            summed = fresh + (stored if in_order else self.recall(stored, m))
             distances = fresh.div_((summed + _EPS).sqrt_()).sum(1).to("cpu", torch.float64)
             if not distances.isfinite().all():
                 return fresh.new_full((m,), torch.nan)
             state = self._stepped(*self.recall(self._state, m).unbind(1), distances=distances)
-            self._squares = self.remember(stored, summed)
+            self._squares = summed if in_order else self.remember(stored, summed)
             self._state = self.remember(self._state, state)
             return state[:, 0].softmax(0).to(fresh)
 
