@@ -250,3 +250,13 @@ def test_a_degenerate_example_is_nan_only_where_a_derivative_may_follow():
     assert solve(p).isnan().tolist() == [False, True]
     assert grad(solve(p).nansum(), p)[0].tolist() == [1, 0]
     assert solve(p.detach()).tolist() == [0.5, 1]
+
+
+def test_a_minimum_held_by_a_weak_kink_has_no_silent_derivative():
+    lasso = argmin(
+        lambda p: np.sign(p) * np.maximum(abs(p) - 1e-3, 0),
+        lambda x, p: distance(x, p) / 2 + 1e-3 * x.abs().sum(),
+    )
+    assert_close(jacobian(lasso, leaf([2.0, -1.0])), torch.eye(2, dtype=torch.float64))
+    with pytest.raises(RuntimeError, match="at a kink"):
+        jacobian(lasso, leaf([2.0, 5e-4]))

@@ -286,3 +286,8 @@ def test_bad_arguments_are_named(x, call, error, message):
     with pytest.raises(error, match=message):
         call(x)
     assert not torch.overrides.has_torch_function([x])
+
+
+def test_a_tensor_that_is_detached_in_place_is_a_constant(x):
+    _, slopes, _ = safe.forward_laplacian(lambda h: h.sin().detach_().requires_grad_() * h, x)
+    assert_close(slopes, x.sin().diag_embed())

@@ -84,3 +84,8 @@ def test_an_accurate_root_needs_no_linear_solve_at_the_call(size, monkeypatch):
         quick = solve(p)
     monkeypatch.setattr("gradwright.bridge._solve.roots._small_beside_terms", lambda *_: False)
     assert_close(*(torch.autograd.grad(x.sum(), p) for x in (quick, solve(p))))
+
+
+def test_a_step_that_is_small_beside_x_may_still_change_the_derivative():
+    angle = implicit(lambda p: 2000 * np.pi + np.arcsin(p) + 0.3, lambda x, p: x.sin() - p)
+    assert jacobian(angle, leaf(0.5)).item() == pytest.approx(0.75**-0.5, rel=1e-3)

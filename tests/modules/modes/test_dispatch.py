@@ -207,6 +207,7 @@ def train_on_rank(rank, store):
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_process_ddp(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if Path("/sys/class/net/lo").exists() else "lo0")
     torch.multiprocessing.spawn(train_on_rank, (str(tmp_path / "store"),), nprocs=2)

@@ -96,7 +96,9 @@ def _not_in_graph(name: str, graph: Graph) -> Diagnosis:
     elif graph.custom_ops:
         message += (
             f" A custom Function ({', '.join(sorted(graph.custom_ops))}) also hides any tensor "
-            "that it uses without taking it as an argument, even if its backward writes .grad."
+            "that it uses without taking it as an argument, even if its backward writes .grad. "
+            "The activations inside a module with a backward rule are off the graph too; put the "
+            "rule on the module's children."
         )
     return Diagnosis(name, Reason.NOT_IN_GRAPH, message)
 

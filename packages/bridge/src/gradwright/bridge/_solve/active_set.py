@@ -102,7 +102,7 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
         multipliers = _estimate_multipliers(model, tolerance * scale, scale)
         model = yield x, multipliers
     working = _guess_working_set(model, multipliers, scale)
-    settled = False
+    settled, last = False, 0.0
     for _ in range(_NEWTON_STEPS):
         step, optimum = _solve_model(model, x, multipliers, working, scale)
         if (distance := _largest(optimum.x - start)) > tolerance * scale:
@@ -111,7 +111,10 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
         unmoved = _largest(step) <= 1e-12 * _largest(x) and (
             _largest(optimum.multipliers - multipliers) <= 1e-9 * _largest(multipliers)
         )
-        if unmoved or (settled and (working == optimum.working).all()):
+        # Across a kink the matrix stays as it was too, but the steps do not shrink.
+        shrunk = _largest(step) <= 1e-2 * last + _TOUCH * scale
+        last = _largest(step)
+        if unmoved or (settled and shrunk and (working == optimum.working).all()):
             _require_feasible(model, model.values + model.jacobian @ step, 1e-6 * scale)
             return optimum
         previous, multipliers, working = model, optimum.multipliers, optimum.working
@@ -119,7 +122,7 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
             if _is_finite(model := (yield x + fraction * step, multipliers)):
                 break
         x, settled = x + fraction * step, fraction == 1 and _alike(previous, model, working)
-    return optimum._replace(kkt=None)  # Newton is this slow only where the curvature vanishes
+    return optimum._replace(kkt=None)  # Newton is this slow only at a kink, or with no curvature
 
 
 def _largest(array: Any) -> float:

@@ -26,7 +26,8 @@ from .system import Equations, System, doubles
 
 _NOT_UNIQUE = (
     "the minimum is not unique, or has no curvature in some direction that the constraints leave "
-    "free. Add a small strictly convex term to the objective"
+    "free. Add a small strictly convex term to the objective. If the minimum is at a kink, as of "
+    "an absolute value or a maximum, write that with constraints"
 )
 _KINK = (
     "the solution is degenerate. A constraint is active with a zero multiplier, or active "

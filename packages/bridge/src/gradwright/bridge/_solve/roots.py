@@ -14,6 +14,8 @@ from .._data.vectors import unit_vector
 from .linear import SolveFailed, Solver
 from .system import System, doubles
 
+_MOST_STEPS = 5
+
 
 class NotARoot(Exception):
     """The message says how far the point is from a root."""
@@ -47,7 +49,7 @@ def nearest_root(
     try:
         step = -solver_of(system).solve(r, False)
         if (np.abs(step) <= tolerance * np.abs(x)).all():
-            return system
+            return _settled(system, step, value_at, system_at, solver_of, tolerance)
         if np.abs(step).max() <= tolerance * max(np.abs(x).max(), 1):
             moved = system_at(x + step)
             if _same_derivative(system, moved, solver_of, step, tolerance):
@@ -61,6 +63,29 @@ def nearest_root(
         f"{described}, which puts the root about {abs(step[i]):.1e} away from entry {i}, of size "
         f"{abs(x[i]):.1e}"
     )
+
+
+def _settled(
+    system: System,
+    step: Array,
+    value_at: Callable[[Array], Array],
+    system_at: Callable[[Array], System],
+    solver_of: Callable[[System], Solver],
+    tolerance: float,
+) -> System:
+    """Take Newton steps while they change A, as even a small one does where x is large.
+
+    The step after the next, with the same A, is to the next as half the change of A is to A.
+    """
+    for _ in range(_MOST_STEPS):
+        x = system.point
+        rest = np.abs(solver_of(system).solve(value_at(x + step), False)).max()
+        allowed = tolerance * np.abs(step).max() + 1e3 * system.eps * np.abs(x).max()
+        if not rest > allowed:
+            break
+        system = system_at(x + step)
+        step = -solver_of(system).solve(system.value, False)
+    return system
 
 
 def _small_beside_terms(

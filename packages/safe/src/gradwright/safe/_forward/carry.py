@@ -50,17 +50,16 @@ class _Carrier(TorchFunctionMode):
         """The jet of a tensor that depends on the points. Anything else is returned as it is."""
         if type(operand) in (list, tuple):
             return type(operand)(map(self.jet_of, operand))
-        if not isinstance(operand, Tensor) or not operand.requires_grad:
+        if not isinstance(operand, Tensor) or operand.grad_fn is None:
             return operand
         version, *rest = self._jets.get(operand, (None,))
         if version == version_of(operand):
             return Jet(operand, *rest)
-        if (node := operand.grad_fn) is not None:
-            below = set(walk([node], stop_at=self._constant.__contains__))
-            if self._start in below:
-                self._gave_up = True
-                raise NotCovered
-            self._constant |= below
+        below = set(walk([operand.grad_fn], stop_at=self._constant.__contains__))
+        if self._start in below:
+            self._gave_up = True
+            raise NotCovered
+        self._constant |= below
         return operand
 
     def __torch_function__(
