@@ -89,7 +89,7 @@ def tests(session, build):
         session.error(f"{CUDA_TORCH} is not a CUDA build on this platform.")
     run_suite(session)
     if build == "cpu" and not session.posargs:
-        run_suite(session, "--stand-in", "2")
+        run_suite(session, "--stand-in", "1")
 
 
 @nox.session

@@ -1,7 +1,7 @@
 """Fixtures and settings shared by every package's tests."""
 
 import contextlib
-import random
+import zlib
 
 import pytest
 import torch
@@ -44,15 +44,13 @@ def pytest_collection_modifyitems(config, items):
     if each := config.getoption("--stand-in"):
         cases = {}
         for item in items:
-            if item.get_closest_marker("stand_in") and not any(
-                map(item.get_closest_marker, ("gpu", "real_device"))
-            ):
+            marks = {mark.name for mark in item.iter_markers()}
+            fits = "stand_in" in marks and not marks & {"gpu", "real_device", "slow"}
+            if fits and not hasattr(item.function, "hypothesis"):
                 cases.setdefault(item.function, []).append(item)
-        kept = {
-            item
-            for own in cases.values()
-            for item in random.Random(0).sample(own, min(each, len(own)))
-        }
+        # Ranking by a checksum keeps the sample as it is when other cases are added.
+        ranked = (sorted(own, key=lambda i: zlib.crc32(i.name.encode())) for own in cases.values())
+        kept = {item for own in ranked for item in own[:each]}
     else:
         absent = ["stand_in"] if torch.cuda.is_available() else ["stand_in", "gpu"]
         kept = {item for item in items if not any(map(item.get_closest_marker, absent))}

@@ -5,11 +5,13 @@ GPU, it has a backward thread of its own, refuses to mix its tensors with the CP
 host *read* a value in order to see it. Registering it cannot be undone, so it gets a process of its
 own.
 
-It has no sparse tensors, autocast or streams, and an exception during a backward pass aborts the
-process. A test that needs one of those is marked `real_device`.
+It has no sparse or nested tensors, autocast casts nothing on it, an op takes a hundred times as
+long, and an exception during a backward pass aborts the process. A test that cannot bear one of
+those is marked `real_device`.
 """
 
 import contextlib
+from numbers import Number
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
@@ -47,6 +49,7 @@ def _point_at(tensor, host):
 
 
 def _on_device(host):
+    host = torch.zeros(host.shape, dtype=host.dtype) if host._is_zerotensor() else host
     return _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
 
 
@@ -75,11 +78,22 @@ def _run(op, *args, **kwargs):
         return ours[id(value)][0] if id(value) in ours else _on_device(value)
 
     host_args, host_kwargs = tree_map(lowered, (args, kwargs))
-    result = op(*host_args, **host_kwargs)
+    # A number that torch had wrapped in a tensor arrives as a number, and may need another overload.
+    pairs = zip(op._schema.arguments, args, strict=False)
+    is_unwrapped = any(str(a.type) == "Tensor" and isinstance(value, Number) for a, value in pairs)
+    result = (op.overloadpacket if is_unwrapped else op)(*host_args, **host_kwargs)
     for tensor, host, shape in ours.values():
         if host.shape != shape:  # an `out` argument, or a resize
             _point_at(tensor, host)
     return tree_map(lifted, result)
+
+
+def _kernel(function, first):
+    def kernel(*args, **kwargs):
+        with torch._C.DisableTorchFunction():  # Modes do not see inside a real kernel.
+            return function(first, *args, **kwargs)
+
+    return kernel
 
 
 def register():
@@ -89,6 +103,8 @@ def register():
     torch.standin.set_rng_state = lambda state, *_: torch.set_rng_state(state)
     torch.standin.device = lambda _: contextlib.nullcontext()
     _libraries.append(library := torch.library.Library("aten", "IMPL"))
+    _libraries.append(everything := torch.library.Library("_", "IMPL"))
+    everything.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     also = {"copy_", "convolution", "convolution_backward"}
     for full_name in torch._C._dispatch_get_all_op_names():
@@ -98,7 +114,7 @@ def register():
         ):
             continue
         op = getattr(getattr(aten, name), overload or "default")
-        if name in (*_VIEWS, "set_", "is_set_to", "_efficientzerotensor"):  # These touch no data.
-            library.impl(op, lambda *a, op=op, **k: op._op_dk(Key.CPU, *a, **k), "PrivateUse1")
+        if name in (*_VIEWS, "set_", "is_set_to"):  # These touch no data.
+            library.impl(op, _kernel(op._op_dk, Key.CPU), "PrivateUse1")
         elif not has_kernel(full_name, "CompositeImplicitAutograd"):
-            library.impl(op, lambda *a, op=op, **k: _run(op, *a, **k), "PrivateUse1")
+            library.impl(op, _kernel(_run, op), "PrivateUse1")

@@ -291,6 +291,7 @@ def test_results_are_converted_without_loss(kind, x):
     assert y.tolist() == np.asarray(RESULTS[kind]).tolist()
 
 
+@pytest.mark.real_device
 def test_unusable_values_are_named(x):
     with pytest.raises(TypeError, match=r"output\[1\].*masked array"):
         make(lambda _, x: (None, x, np.ma.masked_less(x, 2)))(None, x)

@@ -451,6 +451,7 @@ def test_gradient_edges(x):
     assert_close((dh, dy), (torch.diag(2 * h), torch.eye(3).to(x)))
 
 
+@pytest.mark.real_device
 def test_autocast_and_inference_mode(device):
     layer, x = torch.nn.Linear(3, 3, device=device), torch.randn(4, 3, device=device)
     with torch.autocast(device.type, dtype=torch.bfloat16):

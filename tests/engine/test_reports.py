@@ -16,6 +16,7 @@ from tests.engine.graphs import CallsInBackward, NumpySquare, leaf
 from tests.interrupts import interrupted_runs
 
 
+@pytest.mark.real_device
 def test_profile_gives_time_and_saved_bytes_per_node(backend, device):
     x = leaf(1000, device=device)
     slow = CallsInBackward.apply(x.exp().sin(), lambda: time.sleep(0.01))

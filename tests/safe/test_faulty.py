@@ -58,6 +58,7 @@ def case(name, device="cpu"):
 
 @pytest.mark.parametrize("gradients", [strict_gradients, default_gradients])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.real_device
 def test_mended_ops_are_right_at_every_order(name, gradients, device):
     assert first_wrong_order(*case(name, device), 4, gradients) is None
 
@@ -101,6 +102,7 @@ class PlainLayerNorm(nn.LayerNorm):
         lambda y, x: safe.hvp(y.sum(), x, x)[0],
     ],
 )
+@pytest.mark.real_device
 def test_training_through_layer_norm_matches_the_formula(operator, checkpointed, device):
     def run(norm):
         torch.manual_seed(0)

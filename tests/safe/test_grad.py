@@ -196,6 +196,7 @@ def test_torchs_private_view_of_nodes_and_modes_is_what_it_was(x):
         assert _torch_private.recording_context() != outside
 
 
+@pytest.mark.real_device
 def test_a_chain_of_100_000_nodes_can_be_freed_after_it_was_walked(x):
     y = x
     for _ in range(100_000):

@@ -105,6 +105,7 @@ def test_the_unscaled_update_does_not_depend_on_the_loss_scale(make, scale, fill
 
 @kinds
 @pytest.mark.parametrize("name", ["Mean", "UPGrad", "GradVac", "GradDrop"])
+@pytest.mark.real_device
 def test_an_overflow_skips_the_step_and_spares_the_aggregator(device, per, name, fill_grads):
     model, aggregator = network().to(device), getattr(aggregation, name)()
     params = list(model.parameters())

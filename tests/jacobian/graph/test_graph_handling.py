@@ -73,6 +73,7 @@ def test_a_function_that_calls_numpy(model, mix):
 
 
 @pytest.mark.parametrize("m", [3, 12])
+@pytest.mark.real_device
 def test_a_users_exception_comes_through_even_if_raised_once(model, m):
     faults = [KeyError("mine")]
 
@@ -172,6 +173,7 @@ def test_a_non_leaf_input_gets_its_gradient_once(model):
     "call",
     [jacobian.backward, lambda losses, **kw: jacobian.aggregate_backward(losses, Mean(), **kw)],
 )
+@pytest.mark.real_device
 def test_the_graph_is_freed_unless_retained(model, call, method):
     hidden = model(torch.randn(4, 3))
     losses, storage = hidden.square().sum(1), weakref.ref(hidden.untyped_storage())
@@ -233,6 +235,7 @@ def test_threads_share_a_model_and_its_graphs():
 
 @pytest.mark.parametrize("cast", ["autocast", "weights"])
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.real_device
 def test_half_precision_stays_fast_and_accumulates_in_float32(cast, half, finish, device):
     model = nn.Sequential(nn.Linear(20, 30), nn.LayerNorm(30), nn.Tanh(), nn.Linear(30, 4))
     x = torch.randn(10, 20, device=device)

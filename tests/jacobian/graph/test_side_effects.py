@@ -123,6 +123,7 @@ def test_more_tensors_that_retain_their_grad(kind):
 
 
 @pytest.mark.parametrize("m", [4, 12])
+@pytest.mark.real_device
 def test_gradients_that_torch_holds_as_zero_tensors(m, finish):
     net, x = (
         nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)),
@@ -137,6 +138,7 @@ def test_gradients_that_torch_holds_as_zero_tensors(m, finish):
 @pytest.mark.filterwarnings("ignore:.*nested")
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 @pytest.mark.parametrize("m", [3, 10])
+@pytest.mark.real_device
 def test_nested_tensors(layout, m):
     first, layer, head = nn.Linear(2, 3), nn.Linear(3, 4), nn.Linear(4, 2)
     parts = [first(torch.randn(1 + at % 3, 2)) for at in range(m)]

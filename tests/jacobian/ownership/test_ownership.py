@@ -50,6 +50,7 @@ def test_attention_where_batch_length_and_width_coincide(batch_first, need_weigh
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.real_device
 def test_recurrent_layers(kind):
     embed, rnn = nn.Linear(3, 3), kind(3, 4, num_layers=2, bidirectional=True)
     packed = nn.utils.rnn.pack_padded_sequence(embed(torch.randn(4, 4, 3)), [4, 3, 3, 1])
@@ -277,6 +278,7 @@ def test_a_linear_hook_stays_fast():
     assert assert_exact(per_sample(out), model.parameters()) <= FAST
 
 
+@pytest.mark.real_device
 def test_a_hook_that_objects_to_large_gradients_is_served():
     def guard(gradient):
         assert gradient.abs().max() < 1e3

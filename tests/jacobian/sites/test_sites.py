@@ -222,6 +222,7 @@ def test_embedding_bags(mode, padding_idx, include_last_offset, finish):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.real_device
 def test_grouped_products_stay_in_factors(transposed, finish, device):
     dtype, tolerance = (torch.float32, 1e-5) if device.type == "cpu" else (torch.bfloat16, 3e-2)
     embed, stack = nn.Linear(3, 32).to(dtype), nn.Parameter(torch.randn(4, 32, 32, dtype=dtype) / 6)
@@ -249,6 +250,7 @@ RECURRENT = {
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("used", ["output", "state", "all"])
 @pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.real_device
 def test_fused_recurrent_layers(name, used, finish):
     embed, rnn = nn.Linear(3, 3).float(), RECURRENT[name]().float()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -263,6 +265,7 @@ def test_fused_recurrent_layers(name, used, finish):
 
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+@pytest.mark.real_device
 def test_recurrent_cells(kind):
     cell, state = kind(3, 4), None
     for x in torch.randn(3, BATCH, 3):

@@ -161,7 +161,9 @@ def look_for_hooks(graph: Graph, edges: Collection[tuple[Edge, torch.device]]) -
     watch = Watch(graph, asked := [edge for edge, _ in edges])
     sent = [watch.send(e, markers(structure.shape(e), structure.dtype(e), at)) for e, at in edges]
     try:
-        received = private.run_backward(ends := graph.gradient_edges(asked), sent, ends)
+        # A device's thread might hold on to the markers for a moment, as a hook would.
+        with torch.autograd.set_multithreading_enabled(False):
+            received = private.run_backward(ends := graph.gradient_edges(asked), sent, ends)
     except Exception:  # A hook refused the marker; the real gradient will go through it.
         graph.hooked.update(node for node, _ in asked)
         return
