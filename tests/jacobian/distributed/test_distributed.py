@@ -542,9 +542,9 @@ def test_the_example_runs_under_torchrun():
     launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     results = []
-    for ranks in (1, 3):
+    for ranks, options in [(1, []), (3, []), (2, ["--fsdp"])]:
         printed = subprocess.run(
-            [*launch, f"--nproc-per-node={ranks}", script],
+            [*launch, f"--nproc-per-node={ranks}", script, *options],
             env=os.environ | {"GLOO_SOCKET_IFNAME": loopback(), "OMP_NUM_THREADS": "1"},
             stdout=subprocess.PIPE,
             text=True,
@@ -552,5 +552,6 @@ def test_the_example_runs_under_torchrun():
             check=True,
         ).stdout
         results.append(torch.tensor([float(word) for word in printed.split()[-2:]]))
-    assert_near(*results, 1e-4)
+    assert_near(results[1], results[0], 1e-4)
+    assert_near(results[2], results[0], 1e-4)
     assert results[0].max() < 0.1

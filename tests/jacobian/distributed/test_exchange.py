@@ -79,9 +79,10 @@ def test_any_range_of_columns_is_that_of_the_dense_jacobian(in_float64):
 
 def test_a_range_of_factored_columns_forms_little_more_than_itself():
     left, right, formed = torch.randn(3, 2, 1, 500), torch.randn(3, 2, 1, 40), []
-    tokens = outer.Outer(torch.randint(500, (3, 2, 1, 1)), right, 500)
-    rows, matrices = FactoredRows([outer.Outer(left, right), tokens]), outer.matrices
-    whole, target = Jacobian(3, [torch.empty(500, 40)], {0: rows}), torch.empty(3, 100)
+    parts = outer.Outer(left, right), outer.Outer(torch.randint(500, (3, 2, 1, 1)), right, 500)
+    as_kernels = [part.reshape((500, 5, 8)).permute((0, 2, 1)) for part in parts]
+    rows, matrices = FactoredRows(as_kernels), outer.matrices
+    whole, target = Jacobian(3, [torch.empty(500, 8, 5)], {0: rows}), torch.empty(3, 100)
     with mock.patch.object(outer, "matrices", lambda *a: formed.append(matrices(*a)) or formed[-1]):
         Columns(whole).write(target, 1234)
     assert_near(target, rows.dense().flatten(1)[:, 1234:1334], 1e-6)

@@ -55,7 +55,7 @@ def _add(target: Tensor, rows: Rows, start: int, width: int) -> None:
         target.addmm_(rows.shares.to(target), _of_dense(rows.gradients, start, stop).to(target))
         if rows.own:
             _add(target, rows.own, start, width)
-    elif isinstance(rows, FactoredRows) and all(map(outer.is_in_order, rows.parts)):
+    elif isinstance(rows, FactoredRows) and all(map(outer.keeps_lines, rows.parts)):
         for part in rows.parts:
             target += _of_factors(part, start, stop).to(target.device)
     elif isinstance(rows, RegionRows) and all(_is_a_run(r.size, r.stride) for r in rows.parts):
@@ -111,4 +111,4 @@ def _of_factors(part: outer.Outer, start: int, stop: int) -> Tensor:
             for g in range(first // p, -(-last // p))
         ]
         lines = pieces[0] if len(pieces) == 1 else torch.cat(pieces, dim=2)
-    return lines.flatten(1)[:, start - first * q : stop - first * q]
+    return outer.flatten_lines(lines.flatten(1, 2), part)[:, start - first * q : stop - first * q]

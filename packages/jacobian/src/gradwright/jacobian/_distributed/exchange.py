@@ -149,13 +149,14 @@ def _trade(ranks: Ranks, local: Jacobian) -> Iterator[tuple[int, Tensor]]:
         share = min(share, max(1, -(-columns.count // size)))
         sent = torch.empty(size * local.m, share, dtype=dtype, device=local.device)
         received, matrix = sent.new_empty(sum(counts), share), sent.new_empty(layout.m, share)
+        formed = sent.new_empty(local.m, size * share)
         parts = list(zip(layout.holdings, received.split(counts), strict=True))
         places = [torch.tensor(h.places, dtype=torch.int64, device=sent.device) for h, _ in parts]
         shares = layout.shares.to(sent)[:, None]
     for first in range(0, columns.count, size * share):
         with ranks.together():
-            for rank, slab in enumerate(sent.view(size, local.m, share)):
-                columns.write(slab, first + rank * share)
+            columns.write(formed, first)
+            sent.view(size, local.m, share).copy_(formed.view(local.m, size, share).transpose(0, 1))
         dist.all_to_all_single(received, sent, counts, [local.m] * size, group=ranks.group)
         matrix.zero_()
         for rows, (_, part) in zip(places, parts, strict=True):
@@ -170,16 +171,21 @@ def _combined(ranks: Ranks, local: Jacobian, weights: Tensor, skip: bool) -> lis
     for bucket in _in_buckets(local.inputs):
         with ranks.together():
             # The ranks' terms may cancel, so they are not rounded to a parameter's half precision.
-            precise = [tensor.detach().to(at_least_float32(tensor.dtype)) for tensor in bucket]
+            precise = list(map(_stand_in, bucket))
             rows = {at: local.blocks.get(len(gradients) + at) for at in range(len(bucket))}
             blocks = {at: block for at, block in rows.items() if block and local.m}
             own = ranks.holding.weights(weights)
             terms = Jacobian(local.m, precise, blocks).combine(own, skip_unweighted=skip)
-            del precise
         sum_over_ranks(ranks, terms)
         with ranks.together():
             gradients += map(laid_out_like, bucket, terms)
     return gradients
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """Return a tensor of this shape in float32 at least, without a copy of the values."""
+    dtype = at_least_float32(tensor.dtype)
+    return tensor if dtype == tensor.dtype else tensor.new_empty((), dtype=dtype).expand_as(tensor)
 
 
 def _by_columns(

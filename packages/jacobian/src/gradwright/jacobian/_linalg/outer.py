@@ -81,9 +81,21 @@ def layout(outer: Outer) -> object:
     return outer._sizes[2:], outer._steps, outer.right.device
 
 
-def is_in_order(outer: Outer) -> bool:
-    """Tell whether a flattened row lists the entries in the order of its `[G * p, q]` matrix."""
-    return all(kind == "reshape" for kind, _ in outer._steps)
+def keeps_lines(outer: Outer) -> bool:
+    """Tell whether a flattened row lists the lines of its `[G * p, q]` matrix one after another."""
+    shapes = _shapes(outer)
+    return all(
+        kind == "reshape" or (argument[0] == 0 and before[0] == shapes[0][0])
+        for (kind, argument), before in zip(outer._steps, shapes, strict=False)
+    )
+
+
+def flatten_lines(lines: Tensor, outer: Outer) -> Tensor:
+    """Order the entries of some lines `[m, k, q]` as a row does, if `outer` keeps its lines."""
+    for (kind, argument), before in zip(outer._steps, _shapes(outer), strict=False):
+        if kind == "permute":
+            lines = lines.reshape(-1, *before[1:]).permute(argument).reshape(lines.shape)
+    return lines.flatten(1)
 
 
 def select(outer: Outer, rows: slice | Tensor) -> Outer:
