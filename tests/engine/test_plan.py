@@ -278,7 +278,9 @@ def test_the_mode_follows_the_state_of_the_thread(native):
     assert plan.mode == "replay"
 
 
-@pytest.mark.parametrize("name", ["chain", "numpy", "gru", "compiled"])
+@pytest.mark.parametrize(
+    "name", ["chain", "numpy", pytest.param("gru", marks=pytest.mark.real_device), "compiled"]
+)
 def test_jacobian_matches_torchs_loop(backend, device, dtype, name):
     gru = nn.GRU(3, 2, device=device, dtype=dtype)
     function = {"chain": lambda t: chain(t, 2).cumsum(0).t(), "gru": lambda t: gru(t)[0]}.get(

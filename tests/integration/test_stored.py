@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from gradwright import bridge, jacobian, modules
-from gradwright.jacobian import aggregation
+from gradwright.jacobian import aggregation, scalarization
 from gradwright.modules import attach, override, rules
 from tests.integration.stored import user_code as user
 
@@ -28,6 +28,8 @@ ARGUMENTS = {
     "Constant": [torch.tensor([1.0, 2.0, 3.0, 4.0])],
     "FairGrad": [1.0],
     "Krum": [1],
+    "CRMOGM": [aggregation.MGDA()],
+    "ZBoxLRP": [-3.0, 3.0],
     "NashMTL": [4],
     "Proxy": [torch.tanh],
     "ScaleGradient": [0.5],
@@ -39,8 +41,9 @@ ARGUMENTS = {
 def build(name):
     """An aggregator, a ready-made layer, or a ready-made rule on a linear layer."""
     made = getattr(aggregation if name in aggregation.__all__ else rules, name)
-    made = made(*ARGUMENTS.get(name, ()))
-    return made if isinstance(made, nn.Module) else ruled(nn.Linear(6, 6), made)
+    made = made(*copy.deepcopy(ARGUMENTS.get(name, ())))
+    layer = {"IdentityLRP": nn.Tanh(), "NormalizationLRP": nn.LayerNorm(6)}.get(name)
+    return made if isinstance(made, nn.Module) else ruled(layer or nn.Linear(6, 6), made)
 
 
 def ruled(layer, *stack):
@@ -60,6 +63,12 @@ def conflicts():
     losses = layer(torch.randn(4, 6)).square().sum(1)
     jacobian.aggregate_backward(losses, aggregation.UPGrad(), report=reports.append)
     return reports[0]
+
+
+def named_state():
+    aggregator, losses = aggregation.GradVac(), nn.Linear(6, 4)(torch.randn(6)).cumsum(0)
+    jacobian.aggregate_backward(dict(zip("abcd", losses, strict=True)), aggregator)
+    return aggregator, "dcba"
 
 
 def casadi_op(kind):
@@ -115,6 +124,13 @@ OTHERS = {
     "attached, no tensors": lambda: ruled(nn.Tanh(), rules.GradientReversal(0.5)),
     "overridden attention": overridden_attention,
     "Conflicts": conflicts,
+    "argmin": lambda: bridge.argmin(user.positive_part, user.squared_distance, ineq=user.negated),
+    "GradVac, by name": named_state,
+    "DWA": scalarization.DWA,
+    "FAMO": lambda: scalarization.FAMO(4),
+    "IMTLL": lambda: scalarization.IMTLL(4),
+    "STCH": lambda: scalarization.STCH(0.5),
+    "UW": lambda: scalarization.UW(4),
 }
 
 
@@ -122,11 +138,18 @@ def behaviour(thing, matrix):
     torch.manual_seed(0)
     if isinstance(thing, aggregation.Aggregator):
         return thing(matrix)
+    if isinstance(thing, tuple):  # an aggregator, and the names of the rows
+        x = nn.Parameter(torch.zeros(6))
+        losses = dict(zip(thing[1], matrix @ x, strict=True))
+        jacobian.aggregate_backward(losses, copy.deepcopy(thing[0]))
+        return x.grad
     if isinstance(thing, jacobian.Conflicts):
         return thing.gramian, thing.weights, thing.norms, thing.cosines
     matrix = matrix.clone().requires_grad_()
     if isinstance(thing, nn.MultiheadAttention):
         result = thing(matrix, matrix, matrix)[0]
+    elif isinstance(thing, scalarization.Scalarizer):
+        result = thing(matrix.square().sum(1)).expand(matrix.shape)
     elif isinstance(thing, type):
         result = thing.apply(None, matrix)[1]
     else:

@@ -78,3 +78,15 @@ class Gain(BackwardModule):
 class Mixin(nn.Linear, BackwardModule):
     def backward(self, grad):
         return grad @ self.weight.sign()
+
+
+def positive_part(p):
+    return np.maximum(p, 0)
+
+
+def squared_distance(x, p):
+    return (x - p).square().sum()
+
+
+def negated(x, p):
+    return -x

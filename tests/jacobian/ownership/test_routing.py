@@ -118,6 +118,7 @@ def test_slices_of_a_weight_that_overlap_are_added_up(parts):
 
 
 @pytest.mark.parametrize("combine", [torch.stack, list])
+@pytest.mark.real_device
 def test_a_call_for_each_sample_takes_one_pass(model, combine, finish):
     losses = combine([finish(model(torch.randn(1 + at % 3, 3)).square().mean()) for at in range(B)])
     assert assert_exact(losses, model.parameters()) <= {"factors", "rows"}

@@ -199,6 +199,7 @@ def test_channels_last_parameters_get_gradients_with_their_strides(finish):
     ],
     ids=["scaled by frequency", "sparse activation", "two indices", "no rule"],
 )
+@pytest.mark.real_device
 def test_what_no_rule_covers_is_dense(function):
     weight = nn.Parameter(torch.randn(6, 5))
     assert assert_exact(per_sample(function(weight)), [weight]) == {"dense"}

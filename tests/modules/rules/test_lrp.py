@@ -51,6 +51,7 @@ RULES = {"Gamma": (0.5,), "ZPlus": (), "ZBox": (-4.0, 5.0)}
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.real_device
 def test_one_layer_matches_zennit(name, rule, device):
     build, shape = LAYERS[name]
     model = nn.Sequential(build()).to(device, torch.float64)

@@ -1,4 +1,4 @@
-"""Leaving torch as it was after Ctrl-C, which can also strike inside a `finally` or an `__exit__`."""
+"""Leaving torch as it was after Ctrl-C, which can also strike inside a `finally` or `__exit__`."""
 
 import functools
 import threading
@@ -30,7 +30,8 @@ def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Argument
 
     @functools.wraps(function)
     def guarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        outer, undos = _pending.undos, [private.thread_state_restorer()]
+        outer = _pending.undos
+        undos: list[Callable[[], object]] = [private.thread_state_restorer()]
         try:
             _pending.undos = undos
             result = function(*args, **kwargs)

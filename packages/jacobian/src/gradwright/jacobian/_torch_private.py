@@ -311,7 +311,7 @@ def _expendable(value: Any) -> Any:
 
 def thread_state_restorer() -> Callable[[], None]:
     """Return a function that puts this thread's autograd and autocast modes back as they are."""
-    C = torch._C
+    C: Any = torch._C
     grad, threads = torch.is_grad_enabled(), C._is_multithreading_enabled()
     casts = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
     modes, group = C._len_torch_function_stack(), C._get_graph_exec_group()
