@@ -260,3 +260,40 @@ def test_a_minimum_held_by_a_weak_kink_has_no_silent_derivative():
     assert_close(jacobian(lasso, leaf([2.0, -1.0])), torch.eye(2, dtype=torch.float64))
     with pytest.raises(RuntimeError, match="at a kink"):
         jacobian(lasso, leaf([2.0, 5e-4]))
+
+
+def shrunk(p, weight):
+    return np.sign(p) * np.maximum(abs(p) - weight, 0)
+
+
+# The solver, a term of the objective, the constraint, a point on the kink and one beside it.
+KINKS = {
+    "lasso": (lambda p: shrunk(p, 1), lambda x: 2 * x.abs().sum(), None, [2, 0], [2, 1 + 1e-7]),
+    "weak": (lambda p: shrunk(p, 1e-6), lambda x: 2e-6 * x.abs().sum(), None, [0, 0], [1, 2e-6]),
+    "hinge": (
+        lambda p: p - np.clip(p - 3, 0, 1),
+        lambda x: 2 * (x - 3).relu().sum(),
+        None,
+        [1, 3],
+        [1, 3 - 1e-7],
+    ),
+    "tie": (lambda p: np.minimum(p, 1), lambda x: 0, lambda x, p: x.max() - 1, [2, 2], [2, 0.9]),
+}
+
+
+@pytest.mark.parametrize("name", KINKS)
+def test_a_minimum_exactly_on_a_kink_has_no_silent_derivative(name):
+    solver, term, ineq, on, beside = KINKS[name]
+    build = functools.partial(argmin, solver, lambda x, p: distance(x, p) + term(x), ineq=ineq)
+    for mode in ("backward", "jacfwd"):
+        with pytest.raises(RuntimeError, match="is at a kink of"):
+            JACOBIANS[mode](build(), leaf(on))
+    assert_close(jacobian(build(), leaf(beside)), leaf([name != "tie", 1]).diag())
+    both = torch.vmap(build(on_failure="nan"))(leaf([beside, on]))
+    assert both.isnan().all(1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("power", [2.5, 4])
+def test_a_high_power_at_zero_is_no_kink(power):
+    solve = argmin(np.zeros_like, lambda x, p: (x**power + p * x).sum(), ineq=lambda x, p: -x)
+    assert not jacobian(solve, leaf([1.0, 2.0])).any()

@@ -176,3 +176,11 @@ def test_an_empty_batch_and_a_compiled_graph():
     assert solve(p[:0]).shape == (0,)
     compiled = torch.compile(solve, fullgraph=True, backend="aot_eager")
     assert_close(grad(compiled(p).sum(), p)[0], torch.tensor([2.0, 0]).double())
+
+
+def test_a_minimum_exactly_on_a_kink_has_no_silent_derivative():
+    x, p = ca.MX.sym("x"), ca.MX.sym("p")
+    solve = from_casadi(SOLVERS["ipopt"]({"x": x, "p": p, "f": (x - p) ** 2 / 2 + ca.fabs(x)}))
+    assert jacobian(lambda p: solve(p=p, x0=1.0)[0], leaf(3.0)).item() == pytest.approx(1)
+    with pytest.raises(RuntimeError, match="is at a kink of"):
+        jacobian(lambda p: solve(p=p)[0], leaf(0.0))

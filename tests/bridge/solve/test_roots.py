@@ -89,3 +89,40 @@ def test_an_accurate_root_needs_no_linear_solve_at_the_call(size, monkeypatch):
 def test_a_step_that_is_small_beside_x_may_still_change_the_derivative():
     angle = implicit(lambda p: 2000 * np.pi + np.arcsin(p) + 0.3, lambda x, p: x.sin() - p)
     assert jacobian(angle, leaf(0.5)).item() == pytest.approx(0.75**-0.5, rel=1e-3)
+
+
+MULTIPLE = {
+    "double": lambda x, p: (x - 1) ** 2 - p,
+    "multiplied out": lambda x, p: x * x - 2 * x + 1 - p,
+    "triple": lambda x, p: (x - 1) ** 3 - p,
+    "tangent": lambda x, p: (x - 1).cos() - 1 + p,
+}
+
+
+@pytest.mark.parametrize("error", [0, 1e-15, 1e-12, -1e-10, 1e-8, 1e-6, -3e-5])
+@pytest.mark.parametrize("name", MULTIPLE)
+def test_a_multiple_root_has_no_derivative(name, error):
+    def coupled(x, p):
+        first, second = MULTIPLE[name](x[0], p), x[1] - 2 * x[0]
+        return torch.stack([first + second, first - second])
+
+    for x, residual in ((1 + error, MULTIPLE[name]), ([1 + error, 2 + 2 * error], coupled)):
+        with pytest.raises(RuntimeError, match="singular"):
+            jacobian(implicit(lambda p, x=x: np.array(x, float), residual), leaf(0.0))
+        lenient = implicit(lambda p, x=x: np.array(x, float), residual, on_failure="nan")
+        assert lenient(leaf(0.0)).isnan().all()
+
+
+@pytest.mark.parametrize("name", ["double", "multiplied out"])
+@pytest.mark.parametrize("p", [1e-6, 1e-11])
+def test_a_simple_root_close_to_a_double_one(name, p):
+    solve = implicit(lambda p: 1 + np.sqrt(p), MULTIPLE[name])
+    assert jacobian(solve, leaf(p)).item() == pytest.approx(0.5 / p**0.5, rel=1e-4)
+
+
+def test_neither_a_large_root_nor_a_bad_condition_passes_for_a_multiple_root():
+    angle = implicit(lambda p: 2e9 * np.pi + np.arcsin(p), lambda x, p: x.sin() - p)
+    assert jacobian(angle, leaf(0.5)).item() == pytest.approx(0.75**-0.5, rel=1e-4)
+    matrix = leaf([[1, 1], [1, 1 + 1e-11]]).detach()
+    solve = implicit(lambda b: np.linalg.solve(matrix.numpy(), b), lambda x, b: matrix @ x - b)
+    assert_close(jacobian(solve, leaf([1.0, 2.0])), matrix.inverse(), rtol=1e-4, atol=0)

@@ -1,5 +1,6 @@
 """Residuals through ops that torch computes or differentiates badly."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ FUSED = {
     "batch norm": lambda p: F.batch_norm(p, None, None, GAIN, p[0], training=True),
     "instance norm": lambda p: F.instance_norm(p[None], weight=GAIN)[0],
     "weight norm": lambda p: torch._weight_norm(p, p[:, :1], 0),
+    "logcumsumexp": lambda p: p.logcumsumexp(1) + torch.logcumsumexp(p, dim=-2),
 }
 
 
@@ -81,3 +83,24 @@ def test_an_op_is_refused_only_at_the_points_where_torch_is_wrong(op, bad, order
         solve = func.jacrev(solve)
     with pytest.raises(RuntimeError, match=f"no derivative of order {order}"):
         solve(torch.tensor(bad, dtype=torch.float64))
+
+
+def test_logcumsumexp_with_zeros_in_its_cotangent():
+    p = torch.randn(5, dtype=torch.float64)
+    plain = p.exp().cumsum(0).log()
+
+    def hessian(f):
+        return torch.autograd.functional.hessian(lambda p: (f(p) - plain).square().sum(), p)
+
+    def through(op):
+        return implicit(lambda p: torch.from_numpy(p).logcumsumexp(0), lambda x, p: x - op(p))
+
+    def squares(op):  # its gradient, which is the cotangent, is exactly zero at p
+        return lambda q: (op(q) - op(q).detach()).square()
+
+    expected = hessian(lambda p: p.exp().cumsum(0).log())
+    assert_close(hessian(through(lambda p: p.logcumsumexp(0))), expected)
+    solve = implicit(np.zeros_like, lambda x, p: x - squares(lambda q: q.logcumsumexp(0))(p))
+    assert_close(torch.autograd.functional.hessian(lambda p: solve(p).sum(), p), expected)
+    with pytest.raises(RuntimeError, match=r"order 2.*Logcumsumexp"):
+        hessian(through(lambda p: torch.ops.aten.logcumsumexp(p, 0)))

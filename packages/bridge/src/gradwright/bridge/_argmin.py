@@ -18,7 +18,7 @@ from ._solve.active_set import Model, NotOptimal
 from ._solve.failure import NoSolution
 from ._solve.optimum import Minimum, OptimumCall
 from ._solve.solution import accepted, first_inexact, output_space
-from ._solve.system import doubles
+from ._solve.system import System, doubles
 
 Function = Callable[..., Any]
 
@@ -135,11 +135,12 @@ class _ArgminCall(OptimumCall):
         outputs = self.stacked(rows)
         points = doubles(torch.cat([t.reshape(len(t), -1) for t in outputs if inexact(t.dtype)], 1))
         finite = np.flatnonzero(np.isfinite(points).all(1)).tolist()
-        evaluate = functools.partial(
-            self._models, _select(inputs, finite), _select(outputs, finite)
+        evaluate, stationarity = (
+            functools.partial(method, _select(inputs, finite), _select(outputs, finite))
+            for method in (self._models, self._stationarity)
         )
         tolerance = max(self.op._tolerance, 4 * torch.finfo(first_inexact(outputs).dtype).eps)
-        found = self.refine([(points[i], None) for i in finite], evaluate, tolerance)
+        found = self.refine([(points[i], None) for i in finite], evaluate, stationarity, tolerance)
         ends: list[Any] = [NotOptimal("is NaN or infinite")] * len(rows)
         for i, end in zip(finite, found, strict=True):
             ends[i] = self.screened(end, examples[i], rows[i])
@@ -148,16 +149,27 @@ class _ArgminCall(OptimumCall):
             self._record([ends[i] for i in good], _select(inputs, good), _select(outputs, good))
         return [self._failure(end) if isinstance(end, NotOptimal) else end for end in ends]
 
-    def _models(
+    def _system(
         self, inputs: Any, outputs: Any, chosen: list[int], points: list[Array], multipliers: Any
-    ) -> list[Model]:
+    ) -> System:
         inputs, outputs = _select(inputs, chosen), _select(outputs, chosen)
 
         def equations(x: Tensor, p: Sequence[Tensor]) -> Tensor:
             y = None if multipliers[0] is None else torch.from_numpy(np.array(multipliers)).to(x)
             return torch.cat(self.conditions(x, y, p, outputs), 1)
 
-        system, n = self.linearise(equations, np.array(points), inputs, outputs), points[0].size
+        return self.linearise(equations, np.array(points), inputs, outputs)
+
+    def _stationarity(self, *where: Any) -> Array:
+        try:
+            system = self._system(*where)
+        except (RuntimeError, ValueError):  # the points are outside the domain of the problem
+            return np.full(len(where[-1]), np.nan)
+        return system.value[:, : system.point.shape[1]]
+
+    def _models(self, *where: Any) -> list[Model]:
+        system = self._system(*where)
+        n = system.point.shape[1]
         equal = np.arange(system.value.shape[1] - n) < self.equalities
         pairs = zip(system.value, system.jacobian(), strict=True)
         return [Model(value[:n], rows[:n], value[n:], rows[n:], equal) for value, rows in pairs]

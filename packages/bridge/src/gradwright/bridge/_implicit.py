@@ -16,7 +16,7 @@ from ._data.vectors import as_vector
 from ._op import SolverOp
 from ._solve.failure import NoSolution
 from ._solve.linear import KRYLOV_METHODS, DenseSolver, KrylovSolver, SolveFailed, Solver
-from ._solve.roots import NotARoot, nearest_root
+from ._solve.roots import NotARoot, nearest_root, require_simple
 from ._solve.solution import Solution, SolutionCall, accepted, first_inexact, output_space
 from ._solve.system import Equations, System
 
@@ -106,6 +106,7 @@ class _Root(Solution):
         super().__init__(point, system)
         self.outputs = [t.detach() for t in outputs]
         self.solvers: dict[System, Solver] = {}
+        self.is_simple = False  # known to be
 
 
 class _ImplicitCall(SolutionCall):
@@ -142,11 +143,11 @@ class _ImplicitCall(SolutionCall):
                 functools.partial(system.value_at, equations),
                 lambda point: self.linearise(equations, point, inputs, outputs),
                 functools.partial(self.solver_of, root),
-                max(self.op._tolerance, 4 * torch.finfo(first_inexact(outputs).dtype).eps),
+                self._tolerance(outputs),
                 thorough=will_factorise or point.size <= _SMALL,
             )
             if self.lenient and will_factorise:
-                self.solver_of(root, system)
+                self._require_simple(root, system)
         except SolveFailed as failure:
             raise NoSolution(self.no_derivative(failure)) from None
         except NotARoot as reason:
@@ -160,6 +161,22 @@ class _ImplicitCall(SolutionCall):
         if self.differentiable:
             root.fingerprint = self.fingerprint(equations, system)
         return root
+
+    def _tolerance(self, outputs: Sequence[Tensor]) -> float:
+        return max(self.op._tolerance, 4 * torch.finfo(first_inexact(outputs).dtype).eps)
+
+    def prepare(self, state: Any, inputs: Any, outputs: Any, order: int) -> tuple[System, Solver]:
+        system, solver = super().prepare(state, inputs, outputs, order)
+        if self._is_dense(system.point.size):
+            self._require_simple(state.saved, system)
+        return system, solver
+
+    def _require_simple(self, root: _Root, system: System) -> None:
+        if not root.is_simple:
+            solver, equations = self.solver_of(root, system), self.equations(root, root.outputs)
+            value_at = functools.partial(system.value_at, equations)
+            require_simple(system, solver, value_at, self._tolerance(root.outputs))
+            root.is_simple = True
 
     def _is_dense(self, size: int) -> bool:
         method = self.op._linear_solver

@@ -49,6 +49,7 @@ class Optimiser:
         lagrangian = f + ca.dot(net, both)
         stationarity = ca.densify(ca.gradient(lagrangian, x))
         self.arguments, self.derivatives = [x, y, *inputs], [stationarity, c]
+        self.stationarity = ca.Function(name, self.arguments, [stationarity])
         self.conditions = matrix_op(ca.Function(name, self.arguments, self.derivatives))
 
         n = x.numel()
@@ -136,7 +137,10 @@ class _OptimiserCall(OptimumCall):
             c[equal & ~sides] = -np.inf
             return [Model(stationarity, hessian, c, jacobian, equal & sides)]
 
-        (end,) = self.refine([(x, np.nan_to_num(y))], evaluate, _TOLERANCE)
+        def stationarity(_: Any, points: list[Array], multipliers: list[Array]) -> Any:
+            return optimiser.stationarity(points[0], multipliers[0], *arguments).full().T
+
+        (end,) = self.refine([(x, np.nan_to_num(y))], evaluate, stationarity, _TOLERANCE)
         if isinstance(end, NotOptimal):
             remedy = "Tighten the solver's tolerances; integer variables have no derivative"
             end = Minimum(None, f"its solution {end}. {remedy}")

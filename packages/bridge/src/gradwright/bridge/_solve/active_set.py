@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._data.arrays import Array
+from .kinks import Expansion, Stationarity, on_kinks
 from .linear import SolveFailed, Solver, factorise
 
 _EPS = 1e-14  # condition numbers from 1e13 count as singular
@@ -49,6 +50,7 @@ class Optimum(NamedTuple):
     equal: Array
     jacobian: Any
     kkt: Solver | None  # of [[H, Jᵀ], [J, 0]] for the working rows; None if that is singular
+    on_kink: bool = False
 
     def solve(self, right: Array, transposed: bool) -> Array:
         """Solve with the Jacobian of the equations of `OptimumCall`, whose unknowns are (x, y)."""
@@ -64,22 +66,25 @@ class Optimum(NamedTuple):
         return solution
 
 
-Search = Generator[tuple[Array, Any], Model, Optimum]
+Search = Generator[tuple[Array, Any], Model, tuple[Optimum, Expansion | None]]
 
 
 def find_optima(
     starts: Sequence[tuple[Array, Array | None]],
     evaluate: Callable[[list[int], list[Array], list[Any]], Sequence[Model]],
+    stationarity: Stationarity | None,
     tolerance: float,
 ) -> list[Optimum | NotOptimal]:
     """Refine each (x, multipliers or None), in step, so that a batch is evaluated together.
 
-    `evaluate(examples, points, multipliers)` returns the models of those examples. `tolerance` is
+    `evaluate(examples, points, multipliers)` returns the models of those examples. `stationarity`
+    returns their first field alone, for the search for kinks, which None skips. `tolerance` is
     how far x may be from the optimum, relative to its largest entry or to 1.
     """
     searches = [_search(x, multipliers, tolerance) for x, multipliers in starts]
     pending = {i: next(search) for i, search in enumerate(searches)}
     results: list[Any] = [None] * len(starts)
+    expansions: dict[int, Expansion] = {}
     while pending:
         points, multipliers = map(list, zip(*pending.values(), strict=True))
         for i, model in zip([*pending], evaluate([*pending], points, multipliers), strict=True):
@@ -87,8 +92,12 @@ def find_optima(
                 with np.errstate(all="ignore"):
                     pending[i] = searches[i].send(model)
             except (StopIteration, NotOptimal) as end:
-                results[i] = end.value if isinstance(end, StopIteration) else end
+                results[i], expansion = end.value if isinstance(end, StopIteration) else (end, None)
+                if expansion is not None:
+                    expansions[i] = expansion
                 del pending[i]
+    for i in on_kinks(expansions, stationarity) if stationarity else ():
+        results[i] = results[i]._replace(kkt=None, on_kink=True)
     return results
 
 
@@ -116,13 +125,14 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
         last = _largest(step)
         if unmoved or (settled and shrunk and (working == optimum.working).all()):
             _require_feasible(model, model.values + model.jacobian @ step, 1e-6 * scale)
-            return optimum
+            around = Expansion(x, multipliers, model.stationarity, model.hessian, model.jacobian)
+            return optimum, around
         previous, multipliers, working = model, optimum.multipliers, optimum.working
         for fraction in (1, 0.5, 0.25, 0.1, 0.01, 0):  # a step may leave the domain of a log
             if _is_finite(model := (yield x + fraction * step, multipliers)):
                 break
         x, settled = x + fraction * step, fraction == 1 and _alike(previous, model, working)
-    return optimum._replace(kkt=None)  # Newton is this slow only at a kink, or with no curvature
+    return optimum._replace(kkt=None), None  # Newton is this slow only at a kink, or where flat
 
 
 def _largest(array: Any) -> float:

@@ -29,6 +29,10 @@ _NOT_UNIQUE = (
     "free. Add a small strictly convex term to the objective. If the minimum is at a kink, as of "
     "an absolute value or a maximum, write that with constraints"
 )
+_NOT_SMOOTH = (
+    "the minimum is at a kink of the objective or of a constraint, as of an absolute value at zero "
+    "or a maximum at a tie. Write that with constraints: t in place of |x|, with x ≤ t and -x ≤ t"
+)
 _KINK = (
     "the solution is degenerate. A constraint is active with a zero multiplier, or active "
     "constraints are linearly dependent, so the two one-sided derivatives differ. Move the "
@@ -43,7 +47,9 @@ class Minimum(Solution):
         parts = [np.zeros(0)] if optimum is None else [optimum.x, optimum.multipliers]
         super().__init__(np.concatenate(parts))
         self.optimum: Any = optimum
-        self.obstacle = obstacle if optimum is None else _NOT_UNIQUE * (optimum.kkt is None)
+        if optimum is not None and optimum.kkt is None:
+            obstacle = _NOT_SMOOTH if optimum.on_kink else _NOT_UNIQUE
+        self.obstacle = obstacle
 
 
 class OptimumCall(SolutionCall):
@@ -57,9 +63,11 @@ class OptimumCall(SolutionCall):
         """Return ∇f + Jᵀ·multipliers, `[batch, n]`, and c, `[batch, m]`."""
         raise NotImplementedError
 
-    def refine(self, starts: Any, evaluate: Any, tolerance: float) -> list[Any]:
+    def refine(self, starts: Any, evaluate: Any, stationarity: Any, tolerance: float) -> list[Any]:
         """Return a `Minimum` or a `NotOptimal` for each start; see `find_optima`."""
-        found = find_optima(starts, evaluate, tolerance)
+        found = find_optima(
+            starts, evaluate, stationarity if self.differentiable else None, tolerance
+        )
         return [end if isinstance(end, NotOptimal) else Minimum(end) for end in found]
 
     def screened(self, minimum: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:

@@ -88,6 +88,44 @@ def _settled(
     return system
 
 
+def require_simple(
+    system: System, solver: Solver, value_at: Callable[[Array], Array], tolerance: float
+) -> None:
+    """Raise `SolveFailed` at a multiple root, where A is regular only by the error in x.
+
+    Around a simple root the equations are linear over some range of steps that are well above that
+    error. Around a multiple one, rounding or the error reaches to where they curve.
+    """
+    x, r = system.point, system.value
+
+    def miss(step: Array) -> Array:
+        """Return by how much A misjudges a step, from the change that it makes in r."""
+        try:
+            change = value_at(x + step) - r
+        except Exception:  # the step left the domain of the equations
+            return step * np.nan
+        return solver.solve(change, False) - step if np.isfinite(change).all() else step * np.nan
+
+    probe = x * max(tolerance, 1e-4) * (1 + np.arange(x.size) * 0.618034 % 1)
+    way = miss(probe)  # if A is nearly singular, this is the direction in which it is
+    if not (np.abs(way) > 0.1 * np.abs(probe) + 1e-9 * np.abs(probe).max(initial=0)).any():
+        return
+    way = way / np.abs(way).max()
+    error = abs(solver.solve(r, False) @ way) / (way @ way)
+    shortest = max(error * max(4, 0.01 / tolerance), 1e-15 * np.abs(x * way).max(), 1e-30)
+    for side in (way, -way):
+        length, fits = shortest, 0
+        while length <= 100 * max(np.abs(x).max(), 1):
+            fits = fits + 1 if np.abs(miss(length * side)).max() <= length / 4 else 0
+            if fits == 2:  # one fit may be an accident of rounding
+                return
+            length *= 4
+    raise SolveFailed(
+        "is singular to within the accuracy of the solution, as at a double root. Move the "
+        "parameters off this point, or tighten the solver if the root is simple"
+    )
+
+
 def _small_beside_terms(
     system: System, value_at: Callable[[Array], Array], change: Array, step: float, share: float
 ) -> bool:

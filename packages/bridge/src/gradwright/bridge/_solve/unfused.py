@@ -58,12 +58,25 @@ def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return v * (g / torch.norm_except_dim(v, 2, dim))
 
 
+def _logcumsumexp(input: Tensor, dim: int, **options: Any) -> Tensor:
+    if options or not input.is_floating_point() or input.ndim == 0:
+        return torch.logcumsumexp(input, dim, **options)
+    sums, length = input.clone(), input.size(dim)
+    for shift in (2**k for k in range((length - 1).bit_length())):  # a parallel prefix sum
+        done, rest = sums.split([shift, length - shift], dim)
+        pairs = torch.stack([rest, sums.narrow(dim, 0, length - shift)])
+        sums = torch.cat([done, pairs.clamp(min=torch.finfo(sums.dtype).min).logsumexp(0)], dim)
+    return sums.masked_fill(input.detach().logcumsumexp(dim) == -math.inf, -math.inf)
+
+
 UNFUSED: dict[Any, Callable[..., Any]] = {
     F.layer_norm: _layer_norm,
     torch.layer_norm: _layer_norm,
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
     private.weight_norm: _weight_norm,
+    torch.logcumsumexp: _logcumsumexp,
+    Tensor.logcumsumexp: _logcumsumexp,
     **sparse.PRODUCTS,
 }
 
@@ -88,6 +101,7 @@ _FAULTY: dict[str, tuple[int, Callable[[Any], Any]]] = {
     "MaxUnpool": (1, _repeats_indices),
     "NormalBackward": (1, bool),
     "WeightNormInterfaceBackward": (2, bool),
+    "LogcumsumexpBackward": (2, bool),  # wherever a cotangent is zero
     "PowBackward1": (2, _has_zero("exponent")),
     "LinalgDetBackward": (2, _has_zero("result")),
     "SpecialI1Backward": (3, _has_zero("self")),
