@@ -188,3 +188,24 @@ def test_every_op_in_torchs_database_is_right_or_raises():
                 wrong.append(f"{name} at order {order}: {description}")
     assert not wrong, "\n".join(wrong)
     assert compared > 2000
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(
+    "operator",
+    [
+        safe.hessian,
+        safe.laplacian,
+        lambda y, x, **options: safe.derivative(y, x, 2, **options),
+        lambda y, x, **options: safe.hvp(y.sum(), x, x.detach(), **options)[0],
+    ],
+)
+def test_logcumsumexp_with_zeros_in_its_cotangent(operator, create_graph):
+    def run(op):
+        x = fixed(3, 4).requires_grad_()
+        sums = op(x)
+        return operator((sums - sums.detach()).square().sum(1), x, create_graph=create_graph)
+
+    expected = run(lambda x: x.exp().cumsum(1).log())
+    assert expected.abs().min() > 0
+    assert_close(run(lambda x: x.logcumsumexp(1)), expected)

@@ -291,3 +291,23 @@ def test_bad_arguments_are_named(x, call, error, message):
 def test_a_tensor_that_is_detached_in_place_is_a_constant(x):
     _, slopes, _ = safe.forward_laplacian(lambda h: h.sin().detach_().requires_grad_() * h, x)
     assert_close(slopes, x.sin().diag_embed())
+
+
+@pytest.mark.parametrize("root", [lambda u: u**1.5, torch.sqrt, lambda u: u.flip(1) ** 0.3])
+@pytest.mark.parametrize(
+    "select", [F.relu, lambda h: h.clamp(min=0), lambda h: torch.where(h > 0, h, 0)]
+)
+def test_an_infinite_slope_behind_a_selection_counts_as_zero(select, root, x, w, general_calls):
+    def f(x, shift=0):
+        return root(select((x @ w).sin() + shift))
+
+    safe.forward_laplacian(lambda x: f(x, 2), x)
+    assert not general_calls
+    y, slopes, curvature = safe.forward_laplacian(f, x)
+    assert (y == 0).any()
+    points = x.clone().requires_grad_()
+    by_backward = torch.func.jacrev(lambda point: f(point[None])[0])
+    expected = torch.vmap(torch.func.jacrev(by_backward))(points).diagonal(0, -1, -2).sum(-1)
+    assert_close(slopes, torch.vmap(by_backward)(points))
+    assert_close(curvature, expected)
+    assert_close(*(torch.autograd.grad(t.sum(), w) for t in (curvature, expected)))

@@ -141,8 +141,19 @@ def _carried(
     y = with_changes(run)
     with suppress(NotCovered):
         if isinstance(jet := carrier.jet_of(y), Jet) and jet.run * count == y.numel():
-            return y, jet
+            return y, jet if _is_finite(jet) else None
     return y, None
+
+
+def _is_finite(jet: Jet) -> bool:
+    """Whether the rules met no infinite slope, as `sqrt` has behind a `relu` that is off.
+
+    A jet's zero does not show whether an op selected it, which makes the product 0, or whether the
+    product has another limit, as in `(x**4).sqrt()`. Backward passes meet the selection last.
+    """
+    parts = [t.detach() for t in (jet.slopes, jet.laplacian) if t is not None]
+    sums = [t.sum(dtype=torch.promote_types(t.dtype, torch.float32)) for t in parts]
+    return jet.value.is_meta or bool(torch.stack(sums).isfinite().all())
 
 
 def forward_laplacian(
@@ -151,9 +162,9 @@ def forward_laplacian(
     """Return `f(x)` with its Jacobian and its Laplacian at every point, from one call of `f`.
 
     Common ops carry the derivatives forward with the value, for all fields at once. If `f` has
-    another op, they come from backward passes instead, as in `jacobian` and `laplacian`. Unless
-    grad mode is off, the results are differentiable: by the parameters, and by `x` if it requires
-    grad.
+    another op, or meets an infinite slope, they come from backward passes instead, as in `jacobian`
+    and `laplacian`. Unless grad mode is off, the results are differentiable: by the parameters, and
+    by `x` if it requires grad.
 
     Args:
         f: A function or module from `[N, d]` to `[N, k]` that treats each point by itself. It may
