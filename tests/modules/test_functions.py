@@ -33,6 +33,11 @@ SPELLINGS = {
         *(lambda x: x.add(other=x, alpha=2), lambda x: torch.ones_like(x).add_(x)),
     ],
     operator.sub: [lambda x: 2 - x, lambda x: x - 2, lambda x: torch.subtract(x, 2)],
+    torch.sub: [
+        *(lambda x: torch.rsub(x, 1), lambda x: torch.rsub(x, other=x.detach().exp(), alpha=2)),
+        lambda x: torch.ops.aten.rsub.Scalar(x, 1, 2),
+    ],
+    torch.rsub: [lambda x: torch.rsub(x, 1), lambda x: 1 - x],
     torch.div: [lambda x: 2 / x, lambda x: x / 2, lambda x: x.true_divide_(2)],
     Tensor.pow: [lambda x: x**2, lambda x: 2**x, lambda x: operator.ipow(x, 2)],
     torch.mul: [lambda x: 2 * x, lambda x: x * x, lambda x: operator.imul(x, 2)],

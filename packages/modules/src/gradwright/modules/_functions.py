@@ -32,7 +32,8 @@ class Operation(nn.Module):
 
     def __init__(self, key: Callable[..., Any]) -> None:
         super().__init__()
-        self.key, self.op = key, spelling_of(key).op
+        spelling = spelling_of(key)
+        self.key, self.op = partial(_swapped, key) if spelling.swapped else key, spelling.op
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         current = _current.call

@@ -41,6 +41,7 @@ class Spelling(NamedTuple):
 @lru_cache(maxsize=4096)
 def spelling_of(function: Any) -> Spelling:
     name = getattr(function, "__name__", "").partition(".")[0]  # as in `aten.relu.default`
+    name = "__rsub__" if name == "rsub" else name
     is_operator, bare = name.endswith("__"), name.strip("_")
     prefix = bare[0] if is_operator and bare[1:] in _OPERATORS and bare[0] in "ir" else ""
     inplace = prefix == "i" or (name.endswith("_") and not is_operator)
