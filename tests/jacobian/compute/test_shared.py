@@ -99,6 +99,28 @@ def test_what_is_not_linear_below_a_shared_scalar_sees_each_row(place, model):
     assert_exact(losses, model.parameters())
 
 
+NOT_ADDITIVE = {
+    "clipped": lambda g: g.clamp(-0.05, 0.05),
+    "sparsified": lambda g: g * (g.abs() >= g.abs().median()),
+    "rounded": lambda g: g.bfloat16().double(),
+}
+
+
+@pytest.mark.parametrize("strength", [1e-5, 0.1])
+@pytest.mark.parametrize("place", ["weight", "activation"])
+@pytest.mark.parametrize("name", NOT_ADDITIVE)
+def test_a_function_that_both_parts_of_a_row_go_through(name, place, strength):
+    class Compress(Clip):
+        @staticmethod
+        def backward(ctx, cotangent):
+            return NOT_ADDITIVE[name](cotangent)
+
+    weight, x = nn.Parameter(torch.randn(3, 5)), torch.randn(B, 5)
+    penalised = Compress.apply(weight if place == "weight" else x @ weight.T)
+    y = x @ penalised.T if place == "weight" else penalised
+    assert_exact(per_sample(y) + strength * penalised.square().sum(), [weight])
+
+
 def test_rows_that_the_shared_part_all_but_cancels(model):
     model.float()
     x = torch.randn(1, 5).float() + 1e-2 * torch.randn(B, 5).float()

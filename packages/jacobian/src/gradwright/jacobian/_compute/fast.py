@@ -65,7 +65,7 @@ def fast_part(
         if not ownership.shared:
             shared = None
             break
-        if shared := shared_part(request, ownership, read, served, m):
+        if shared := shared_part(request, objectives, ownership, read, served):
             break
 
     stretch.find_hooks(request, ownership.cuts)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._graph.hooks import Seeds
+from .._graph.objectives import Objectives
 from .._graph.ops import OPS
 from .._graph.passes import Passes, Request
 from .._linalg.memory import require_room
@@ -24,13 +25,17 @@ _FAR_FROM_ONE = -1024
 
 
 def shared_part(
-    request: Request, ownership: Ownership, read: SiteRows, positions: Collection[int], m: int
+    request: Request,
+    objectives: Objectives,
+    ownership: Ownership,
+    read: SiteRows,
+    positions: Collection[int],
 ) -> tuple[Tensor, dict[int, Tensor]] | None:
     """Return the shares `[m, k]`, and the k gradients for each input that the scalars depend on.
 
     Returns None if hooks or opaque nodes below the scalars might not treat the two parts alike.
     """
-    graph, structure = request.graph, request.graph.structure
+    graph, structure, m = request.graph, request.graph.structure, objectives.count
     below = structure.below(ownership.shared)
     positions = [at for at in positions if ownership.candidates.leaves[at] in below]
     inputs = [request.inputs[at] for at in positions]
@@ -43,6 +48,10 @@ def shared_part(
     if not inputs or not columns:
         return torch.empty(m, 0), {}
     if any(map(private.has_tensor_hooks, inputs)):
+        return None
+    opaque = {n for n in structure.foreign if n in below and not OPS[structure.names[n]].declared}
+    # No measurement vouches for a Function in a stretch, which may clip or sparsify each row.
+    if any(not opaque.isdisjoint(ownership.cuts[at].stretch) for at in positions):
         return None
 
     device = next(iter(columns.values())).device
@@ -61,16 +70,26 @@ def shared_part(
             for (edge, column), part in zip(columns.items(), parts, strict=True)
         ]
 
-    passes = Passes(request, leaf_edges(ownership, positions))
+    passes = Passes(request, ends := leaf_edges(ownership, positions))
     count = len(mixtures)
     gradients = stack_chunks(row_chunks(passes, seeds, count, 1), count, inputs)
     if any(node in below and node in passes.running for node in graph.hooked):
         return None
-    if any(node in below and not OPS[structure.names[node]].declared for node in structure.foreign):
+    if opaque:
         scaled = one_row(
             passes, [(edge, _FAR_FROM_ONE * rows.sum(0)) for edge, rows in seeds(0, count)]
         )
         if not agree([_FAR_FROM_ONE * rows.sum(0) for rows in gradients], scaled):
+            return None
+        # Rounding scales exactly, but does not add up. So one row is also taken whole.
+        row = int(shares.abs().amax(1).argmax())
+        starts = [(structure.roots[at], s[0]) for at, s in objectives.row_seeds(row, row + 1)]
+        own = one_row(Passes(request, ends, ownership.shared), starts)
+        summed = [
+            torch.tensordot(shares[row].to(rows), rows, dims=1) + (0 if part is None else part)
+            for rows, part in zip(gradients, own, strict=True)
+        ]
+        if not agree(summed, one_row(passes, starts)):
             return None
     return shares, dict(zip(positions, gradients, strict=True))
 
