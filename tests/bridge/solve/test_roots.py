@@ -126,3 +126,14 @@ def test_neither_a_large_root_nor_a_bad_condition_passes_for_a_multiple_root():
     matrix = leaf([[1, 1], [1, 1 + 1e-11]]).detach()
     solve = implicit(lambda b: np.linalg.solve(matrix.numpy(), b), lambda x, b: matrix @ x - b)
     assert_close(jacobian(solve, leaf([1.0, 2.0])), matrix.inverse(), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("error", [1e-10, 1e-6])
+@pytest.mark.parametrize("name", ["double", "triple"])
+def test_a_multiple_root_in_one_equation_of_a_large_system(name, error):
+    def residual(x, p):
+        return torch.cat([MULTIPLE[name](x[:1], p[:1]), x[1:] - p[1:]])
+
+    solve = implicit(lambda p: np.r_[1 + error, p[1:]], residual)
+    with pytest.raises(RuntimeError, match="no derivative here"):
+        solve(leaf(np.linspace(0, 1, 1200))).sum().backward()

@@ -167,15 +167,15 @@ class _ImplicitCall(SolutionCall):
 
     def prepare(self, state: Any, inputs: Any, outputs: Any, order: int) -> tuple[System, Solver]:
         system, solver = super().prepare(state, inputs, outputs, order)
-        if self._is_dense(system.point.size):
-            self._require_simple(state.saved, system)
+        self._require_simple(state.saved, system)
         return system, solver
 
     def _require_simple(self, root: _Root, system: System) -> None:
         if not root.is_simple:
             solver, equations = self.solver_of(root, system), self.equations(root, root.outputs)
             value_at = functools.partial(system.value_at, equations)
-            require_simple(system, solver, value_at, self._tolerance(root.outputs))
+            tolerance, thorough = self._tolerance(root.outputs), self._is_dense(system.point.size)
+            require_simple(system, solver, value_at, tolerance, thorough)
             root.is_simple = True
 
     def _is_dense(self, size: int) -> bool:

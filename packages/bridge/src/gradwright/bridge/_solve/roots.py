@@ -6,6 +6,7 @@ rest of the problem and does not change the derivative, which is then taken afte
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -89,24 +90,42 @@ def _settled(
 
 
 def require_simple(
-    system: System, solver: Solver, value_at: Callable[[Array], Array], tolerance: float
+    system: System,
+    solver: Solver,
+    value_at: Callable[[Array], Array],
+    tolerance: float,
+    thorough: bool,
 ) -> None:
     """Raise `SolveFailed` at a multiple root, where A is regular only by the error in x.
 
     Around a simple root the equations are linear over some range of steps that are well above that
-    error. Around a multiple one, rounding or the error reaches to where they curve.
+    error. Around a multiple one, rounding or the error reaches to where they curve. Unless
+    `thorough`, no linear solve is spent if each equation by itself is nearly linear.
     """
     x, r = system.point, system.value
 
+    def change(step: Array) -> Array:
+        try:
+            return value_at(x + step) - r
+        except Exception:  # the step left the domain of the equations
+            return r * np.nan
+
     def miss(step: Array) -> Array:
         """Return by how much A misjudges a step, from the change that it makes in r."""
-        try:
-            change = value_at(x + step) - r
-        except Exception:  # the step left the domain of the equations
-            return step * np.nan
-        return solver.solve(change, False) - step if np.isfinite(change).all() else step * np.nan
+        with suppress(SolveFailed):
+            if np.isfinite(found := change(step)).all():
+                return solver.solve(found, False) - step
+        return step * np.nan
 
-    probe = x * max(tolerance, 1e-4) * (1 + np.arange(x.size) * 0.618034 % 1)
+    probe, other = (
+        x * max(tolerance, 1e-4) * (1 + np.arange(x.size) * gap % 1) for gap in (0.618034, 0.414214)
+    )
+    curved = np.ones(x.size, bool)
+    for step in () if thorough else (probe, other):  # along one, a row may be flat by accident
+        once = change(step)
+        curved &= np.abs(change(2 * step) - 2 * once) > np.abs(once) / 2
+        if not curved.any():
+            return
     way = miss(probe)  # if A is nearly singular, this is the direction in which it is
     if not (np.abs(way) > 0.1 * np.abs(probe) + 1e-9 * np.abs(probe).max(initial=0)).any():
         return
