@@ -82,3 +82,13 @@ def test_the_default_device_plays_no_part():
     with torch.device("meta"):
         found = Plan(y, x).jacobian()
     assert_close(found, [expected])
+
+
+@pytest.mark.parametrize("p", [1, 2, 3])
+def test_cdist_gets_the_loop(p, served):
+    def f(x):
+        return torch.cdist(x, x.sin(), p).flatten()
+
+    x = leaf(3, 2, dtype=torch.float64)
+    assert_close(Plan(f(x), x).jacobian(), [torch.autograd.functional.jacobian(f, x)])
+    assert served == [False]

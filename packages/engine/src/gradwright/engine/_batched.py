@@ -1,7 +1,7 @@
 """Many rows of a Jacobian in one pass under vmap. Only an optimisation: the loop gives the same."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ Kind = tuple[torch.Size, torch.dtype, torch.device]
 _MOST_ELEMENTS = 2**25
 # With fewer rows in a pass, entering vmap costs more than it saves.
 _FEWEST_ROWS = 3
+# Given a batch of cotangents, these nodes return wrong values without an error.
+_WRONG_UNDER_VMAP = ("CdistBackward0",)
 
 
 def _rows(runner: PlanRunner, output: int, kind: Kind, rows: range) -> dict[int, Tensor]:
@@ -34,14 +36,19 @@ def _rows(runner: PlanRunner, output: int, kind: Kind, rows: range) -> dict[int,
 
 
 def batched_jacobian(
-    runner: PlanRunner, outputs: Sequence[Kind], input_count: int
+    runner: PlanRunner, outputs: Sequence[Kind], input_count: int, ops: Callable[[], Set[str]]
 ) -> list[Tensor | None] | None:
-    """What `runner.jacobian()` returns, or None if the graph does not allow batching."""
+    """What `runner.jacobian()` returns, or None if the graph does not allow batching.
+
+    `ops()` gives the names of the graph's nodes.
+    """
     counts = [shape.numel() for shape, _, _ in outputs]
     total = sum(counts)
     if total < _FEWEST_ROWS * len(counts) or in_transform():
         return None
     if (width := runner.elements_per_row()) is None or width * _FEWEST_ROWS > _MOST_ELEMENTS:
+        return None
+    if not ops().isdisjoint(_WRONG_UNDER_VMAP):
         return None
     step = _MOST_ELEMENTS // max(width, 1)
     # vmap loops over an op that it cannot batch, and says so. That still beats looping over all.

@@ -1,6 +1,7 @@
 """A backward pass that is worked out once and run many times."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Literal
 
 import torch
@@ -102,7 +103,9 @@ class Plan:
                     f"{self._output_layouts[i]}; plan for its to_dense()"
                 )
         if any(shape.numel() for shape, _, _ in self._outputs):
-            found = batched and batched_jacobian(self._runner, self._outputs, len(self._inputs))
+            found = batched and batched_jacobian(
+                self._runner, self._outputs, len(self._inputs), lambda: self._ops
+            )
             return found or self._runner.jacobian()
         # With no rows there is no pass to tell which inputs are used.
         used = set(nodes_between(self._roots, self._inputs))
@@ -133,6 +136,10 @@ class Plan:
                 pairs. The way to a named tensor that the plan skips is drawn dashed.
         """
         return draw(self._roots, self._inputs, names)
+
+    @cached_property
+    def _ops(self) -> set[str]:
+        return {node.name() for node in nodes_between(self._roots, self._inputs)}
 
     def _checked(self, cotangents: Cotangents) -> list[Tensor | None]:
         outputs = self._outputs
