@@ -130,3 +130,15 @@ def test_rows_that_the_shared_part_all_but_cancels(model):
     assert {route.path for route in jacobian.explain(losses)} <= FAST
     assert_near(jacobian.gramian(losses), rows @ rows.T, 1e-4)
     assert_near(jacobian.row_norms(losses), rows.norm(dim=1), 1e-4)
+
+
+def test_a_scalar_that_shows_as_shared_only_once_another_is_held_constant(model):
+    critic = nn.Sequential(*(nn.Linear(5, 5) for _ in range(5)))
+    scale = critic(torch.randn(B, 5)).square().mean()
+    y = model(torch.randn(B, 5))
+    level, two = (scaled := y * scale).mean(), torch.tensor(2.0)
+    losses = [
+        torch.cat([per_sample(scaled), (two * level)[None]]),
+        torch.cat([per_sample(y) + level, (two * scale)[None]]),
+    ]
+    assert assert_exact(losses, [*model.parameters(), *critic.parameters()]) <= FAST

@@ -173,3 +173,20 @@ def test_labels_are_carried_as_the_elements_are(data):
     dims = [order.index(dim) for dim in range(len(shape))]
     carried = labels.carried(found, reshaped.shape, moved.shape, dims)
     assert torch.equal(carried.first(whole.numel()), moved.flatten())
+
+
+ON_SCALARS = {
+    "gather": lambda each: [loss.gather(0, torch.tensor([0, 0])) for loss in each],
+    "masked_select": lambda each: [loss.masked_select(loss > 0) for loss in each],
+    "scatter": lambda each: sum(
+        torch.zeros(B).scatter(0, torch.tensor(at), loss) for at, loss in enumerate(each)
+    ),
+    "index_copy": lambda each: sum(
+        torch.zeros(B).index_copy(0, torch.tensor([at]), loss) for at, loss in enumerate(each)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_SCALARS)
+def test_indexing_ops_on_tensors_without_dimensions(name, model):
+    assert_exact(ON_SCALARS[name](per_sample(model(torch.randn(B, 3)))), model.parameters())

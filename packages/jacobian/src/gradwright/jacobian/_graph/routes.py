@@ -88,21 +88,17 @@ def taken_at(name: str) -> Route:
     """Return the route of an op that reads its input along `dim` at the saved indices `name`."""
 
     def route(link: Link, grid: Tensor) -> Tensor | None:
-        dim, positions = link.dim(), _positions(link, name)
-        others = (size for at, size in enumerate(link.shape) if at != dim)
-        if not link.shape or list(others) != [
-            *link.input_shape[:dim],
-            *link.input_shape[dim + 1 :],
-        ]:
+        dim, shape, source = link.dim(), link.shape, link.input_shape
+        if not shape or not source or source != (*shape[:dim], source[dim], *shape[dim + 1 :]):
             return None
-        return scattered(grid, dim, positions, link.input_shape[dim])
+        return scattered(grid, dim, _positions(link, name), source[dim])
 
     return route
 
 
 def put_at(link: Link, grid: Tensor) -> Tensor | None:
     """For ops that write or add their second input into their first, along `dim` at `index`."""
-    if link.slot == 0 or grid.numel() == 1:
+    if link.slot == 0 or grid.numel() == 1 or not link.input_shape:
         return grid if link.slot == 0 else None
     dim, positions = link.dim(), _positions(link, "index")
     whole = [*link.shape[:dim], *link.input_shape[dim : dim + 1], *link.shape[dim + 1 :]]
@@ -131,7 +127,7 @@ def index(link: Link, grid: Tensor) -> Tensor:
 
 def masked_select(link: Link, grid: Tensor) -> Tensor | None:
     mask = link.site.saved("mask")
-    return _indexed(link, grid, [mask]) if mask.shape == link.input_shape else None
+    return _indexed(link, grid, [mask]) if mask.ndim and mask.shape == link.input_shape else None
 
 
 def _indexed(link: Link, grid: Tensor, indices: Sequence[Tensor | None]) -> Tensor:

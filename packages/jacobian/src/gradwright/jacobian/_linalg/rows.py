@@ -129,7 +129,7 @@ class FactoredRows:
         return self._total(products)
 
     def bytes_to_form(self) -> int | None:
-        """Return the size of the rows, if a Gramian would form them and they are not much larger."""
+        """Return the size of the rows, if a Gramian would form them and they are not far larger."""
         part = min(self.parts, key=lambda part: part.one_hot is not None)
         m, terms, blocks, p, q = part._sizes
         if outer.is_worth_keeping(part, 4 * terms) or not kernels.rows_cost_less(part):

@@ -8,7 +8,7 @@ indices or masks is made anew on every call, and hooks are never part of one.
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -160,11 +160,12 @@ def _grouping(
     prover: Prover, candidates: Candidates, groups: list[Group], m: int, share: bool
 ) -> Grouping | None:
     structure = candidates.structure
-    proofs = _proofs(prover, groups, () if share else None)
-    shared = {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
-    if any(len(proof.shared) < len(shared) for proof in proofs):  # All must stop at the same.
-        proofs = _proofs(prover, groups, shared)
-        shared = {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
+    shared: dict[Edge, dict[Slot, UnitsByOutput]] = {}
+    while True:  # All must stop at the same, and stopping at one can bring another to light.
+        proofs = _proofs(prover, groups, given := set(shared) if share else None)
+        shared |= {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
+        if shared.keys() == given or all(len(proof.shared) == len(shared) for proof in proofs):
+            break
     distinct = {id(proof): proof.verdicts for proof in proofs}
     mixed: dict[Slot, Mixed] = {}
     for verdicts in distinct.values():
@@ -210,9 +211,7 @@ def _shared_features(
                 yield slot, Mixed(Mixing.CERTAIN, edge[0], by_uses=True)
 
 
-def _proofs(
-    prover: Prover, groups: list[Group], shared: Mapping[Edge, object] | tuple[()] | None
-) -> list[Proof]:
+def _proofs(prover: Prover, groups: list[Group], shared: Collection[Edge] | None) -> list[Proof]:
     proofs: list[Proof] = []
     for at, group in enumerate(groups):
         is_alike = at > 0 and group.labels == groups[at - 1].labels
