@@ -78,7 +78,7 @@ def _run(op, *args, **kwargs):
         return ours[id(value)][0] if id(value) in ours else _on_device(value)
 
     host_args, host_kwargs = tree_map(lowered, (args, kwargs))
-    # A number that torch had wrapped in a tensor arrives as a number, and may need another overload.
+    # A number that torch had wrapped in a tensor arrives bare, and may need another overload.
     pairs = zip(op._schema.arguments, args, strict=False)
     is_unwrapped = any(str(a.type) == "Tensor" and isinstance(value, Number) for a, value in pairs)
     result = (op.overloadpacket if is_unwrapped else op)(*host_args, **host_kwargs)

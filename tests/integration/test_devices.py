@@ -1,4 +1,4 @@
-"""On the stand-in device: how often each package makes the host wait, and that the device is strict."""
+"""On the stand-in device: how often each package makes the host wait, and its strictness."""
 
 import threading
 
