@@ -24,6 +24,20 @@ def test_the_stand_in_refuses_mixed_devices_and_has_a_thread():
     assert threads != [threading.current_thread()]
 
 
+def test_a_laplacian_through_a_rule_has_weight_gradients():
+    with torch.device(stand_in.NAME):
+        model = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
+        x = torch.randn(5, 2, requires_grad=True)
+
+    def gradients():
+        residual = safe.laplacian(model(x).square().sum(1), x).square().sum()
+        return torch.autograd.grad(residual, list(model.parameters()))
+
+    expected = gradients()
+    with override(model, {nn.Tanh: rules.ScaleGradient(1)}):
+        torch.testing.assert_close(gradients(), expected)
+
+
 def descend(losses_of, **options):
     return lambda model, x: jacobian.aggregate_backward(losses_of(model, x), UPGrad(), **options)
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -43,11 +44,33 @@ def test_true_gradients_to_second_order(name, device):
                 hidden = model(hidden * 1)
             hidden = hidden[0] if name == "lstm" else hidden
         loss = hidden.sin().sum()
-        (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+        with torch.autograd.set_multithreading_enabled(False):
+            (slope,) = torch.autograd.grad(loss, x, create_graph=True)
         return torch.autograd.grad(loss + slope.square().sum(), [x, *model.parameters()])
 
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         assert_close(derivatives(rules.ScaleGradient(1)), derivatives(None))
+
+
+@pytest.mark.parametrize("layer", [nn.Tanh, tied])
+def test_a_first_derivative_from_another_thread_as_on_a_gpu(layer):
+    def second_derivative(rule, **options):
+        torch.manual_seed(0)
+        model, x = layer(), torch.randn(3, 4, requires_grad=True)
+        if rule:
+            attach(model, rule)
+        for _ in range(100):  # This thread's node numbers get ahead of the other's.
+            x.sin()
+        loss = model(model(x)).sin().sum()
+        with ThreadPoolExecutor(1) as pool:
+            (slope,) = pool.submit(torch.autograd.grad, loss, x, create_graph=True).result()
+        return torch.autograd.grad(slope.square().sum(), x, **options)
+
+    with pytest.raises(RuntimeError, match=r"ScaleGradient.*retain_graph=True to the last pass"):
+        second_derivative(rules.ScaleGradient(1))
+    assert_close(
+        second_derivative(rules.ScaleGradient(1), retain_graph=True), second_derivative(None)
+    )
 
 
 def test_torch_func_replays_the_same_random_numbers():

@@ -256,8 +256,9 @@ def test_a_rule_that_changes_nothing_on_every_op_of_a_model(device):
     plain = nn.Sequential(
         *(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.MaxPool1d(2)),
         *(nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0), nn.GroupNorm(2, 4)),
-    ).to(device, torch.float64)
-    model, x = copy.deepcopy(plain), torch.randn(3, 2, 8, device=device, dtype=torch.float64)
+    )
+    plain, model = (copy.deepcopy(plain).to(device, torch.float64) for _ in range(2))
+    x = torch.randn(3, 2, 8, device=device, dtype=torch.float64)
     key = (F.conv1d, F.batch_norm, F.relu, F.max_pool1d, F.dropout, F.linear, F.layer_norm)
     key += (torch.add, Tensor.view, Tensor.__getitem__, F.scaled_dot_product_attention)
 

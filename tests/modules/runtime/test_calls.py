@@ -109,6 +109,7 @@ def test_a_frozen_layer_on_a_constant_needs_no_gradient(layer, at):
     assert not layer.requires_grad_(False)(at(1).detach()).requires_grad
 
 
+@pytest.mark.real_device
 def test_eval_mode_autocast_and_an_input_given_by_keyword(layer, at, device):
     x = at(3)
     with torch.autocast(device.type, torch.bfloat16):

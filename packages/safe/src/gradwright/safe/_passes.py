@@ -158,14 +158,21 @@ class Pullback:
         is_grads_batched: bool = False,
     ) -> Gradients:
         """`torch.autograd.grad`, with one cotangent for each output that has a graph."""
-        backward = partial(
-            torch.autograd.grad,
-            grad_outputs=cotangents,
-            retain_graph=retain_graph,
-            create_graph=create_graph,
-            allow_unused=True,
-            is_grads_batched=is_grads_batched,
-        )
+
+        def backward(outputs: Any, inputs: Any) -> Gradients:
+            # A device's thread would hold on to the cotangents for a while, and number the new
+            # nodes apart from the old, so that a later pass would not take them first.
+            with torch.autograd.set_multithreading_enabled(False):
+                return torch.autograd.grad(
+                    outputs,
+                    inputs,
+                    cotangents,
+                    retain_graph,
+                    create_graph,
+                    allow_unused=True,
+                    is_grads_batched=is_grads_batched,
+                )
+
         if self._source is not None and self._batchable and not self._source._ran_python:
             return backward(self._outputs, self._inputs)  # The source's pass met no hook here.
         # Under a transform, `requires_grad` does not say what has a graph.

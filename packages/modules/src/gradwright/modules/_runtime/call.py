@@ -101,4 +101,13 @@ def blame(call: Call, error: Exception) -> None:
     """Add the rule and its layer to the message of an error that came out of the rule."""
     message = error.args[0] if len(error.args) == 1 else None
     if isinstance(message, str) and not isinstance(error, KeyError) and "rule `" not in message:
-        error.args = (f"{message} (in the backward pass of {call.culprit()})",)
+        where = f"in the backward pass of {call.culprit()}"
+        if "through the graph a second time" in message:
+            # A second derivative runs the layer's own nodes too. The engine leaves them until after
+            # the rule only if one thread numbered all nodes, and a device's thread counts apart.
+            where += (
+                ". On a GPU, a second derivative can free the layer's graph before the rule takes "
+                "its true gradient: give retain_graph=True to the last pass too, or run the "
+                "earlier ones under torch.autograd.set_multithreading_enabled(False)"
+            )
+        error.args = (f"{message} ({where})",)
