@@ -192,3 +192,10 @@ def test_manual_optimisation_in_lightning():
         return [*model.parameters()]
 
     assert_same(program)
+
+
+def test_a_wrong_argument_names_no_private_class():
+    module = importlib.import_module("gradwright.jacobian.compat.aggregation")
+    for name in module.__all__:
+        with pytest.raises(TypeError, match=r"^[A-Z]"):
+            getattr(module, name)(unheard_of=1)

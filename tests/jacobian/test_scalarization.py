@@ -98,3 +98,16 @@ def test_values_out_of_range_are_refused():
         scalarization.FAMO(2).update(torch.ones(2))
     with pytest.raises(ValueError, match="`mu` must be"):
         scalarization.STCH(0)
+
+
+def test_any_iterable_serves_but_a_dict():
+    losses = {"a": torch.tensor(1.0), "b": torch.tensor(3.0)}
+    assert scalarization.Constant([2, 1])(losses.values()) == 5
+    with pytest.raises(TypeError, match="by position"):
+        scalarization.Mean()(losses)
+
+
+def test_a_learned_weight_in_a_list_gets_its_gradient():
+    weight = torch.nn.Parameter(torch.tensor(2.0))
+    scalarization.Constant([1, weight])(torch.tensor([1.0, 3.0])).backward()
+    assert weight.grad == 3

@@ -69,6 +69,7 @@ def biases_that_are_added(first, second, x):
         biases_that_are_added,
     ],
 )
+@pytest.mark.filterwarnings("ignore:The losses are not computed from")
 def test_the_trunk_gets_the_aggregate_and_the_heads_the_sum(build, aggregator):
     model, x = nn.ModuleList(nn.Linear(4, 4) for _ in range(2)), torch.randn(12, 4)
     expected = by_hand(*build(*model, x), list(model.parameters()), aggregator)
@@ -118,3 +119,9 @@ def test_explain_names_at_for_tasks_that_share_samples():
     features = trunk(torch.randn(6, 4)).tanh()
     losses = [nn.Linear(4, 1)(features).square().mean() for _ in range(20)]
     assert "at=features" in jacobian.explain(losses, trunk)[0].reason
+
+
+def test_one_of_several_features_that_was_sliced_afterwards_is_warned_of():
+    first, second = (nn.Linear(4, 4)(torch.randn(5, 4)) for _ in range(2))
+    with pytest.warns(UserWarning, match=r"not computed from `at\[1\]`"):
+        aggregate_backward((first * second).sum(0), UPGrad(), at=[first, second[:, :2]])

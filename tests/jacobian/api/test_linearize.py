@@ -185,3 +185,21 @@ def test_bad_arguments_are_named():
         made.jvp(model.weight)
     with pytest.raises(ValueError, match=r"`vectors\[0\]` must be like"):
         made.jvp([model.weight.T, model.bias])
+
+
+def test_vectors_with_names_are_matched_by_name():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)).double()
+    losses = model(torch.randn(4, 3, dtype=torch.float64)).square().sum(1)
+    vectors = {name: torch.randn_like(param) for name, param in model.named_parameters()}
+    flat = torch.cat([vector.flatten() for vector in vectors.values()])
+    expected = as_matrix(loop_rows(losses, list(model.parameters()))) @ flat
+    swapped = {name: vectors[name] for name in ("2.weight", "2.bias", "0.weight", "0.bias")}
+    assert_near(linearize(losses, model).jvp(swapped), expected)
+    with pytest.raises(ValueError, match="the inputs have no names"):
+        linearize(losses).jvp(vectors)
+
+
+def test_weights_in_a_list_keep_their_history():
+    param, scale = (nn.Parameter(torch.tensor(x)) for x in ([1.0, 2.0], 3.0))
+    (product,) = linearize(param.square()).vjp(scale**power for power in (1, 2))
+    assert torch.autograd.grad(product.sum(), scale)[0] == 2 + 4 * 6

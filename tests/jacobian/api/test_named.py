@@ -8,7 +8,13 @@ import torch
 from torch import nn
 
 from gradwright import jacobian
-from gradwright.jacobian import aggregate_backward, aggregation, jac_to_grad, mtl_backward
+from gradwright.jacobian import (
+    aggregate_backward,
+    aggregation,
+    jac_to_grad,
+    mtl_backward,
+    scalarization,
+)
 from gradwright.jacobian.aggregation import Constant, GradVac, Mean, NashMTL, UPGrad
 from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
 
@@ -230,8 +236,10 @@ def test_slips_are_met_with_the_remedy():
     features, losses = model(torch.randn(5, 4))
     gramian, matrix = jacobian.gramian(list(losses.values()), model), matrix_of(losses, model)
     assert_near(gramian, matrix @ matrix.T)
-    with pytest.warns(UserWarning, match=r"aggregator\.weights\(gramian\)"):
-        UPGrad()(gramian)
+    crossed = jacobian.linearize(losses).gramian(jacobian.linearize(losses))
+    for square in (gramian, crossed, jacobian.gramian(losses, create_graph=True)):
+        with pytest.warns(UserWarning, match=r"aggregator\.weights\(gramian\)"):
+            UPGrad()(square)
     with pytest.raises(ValueError, match="pass them as `at`"):
         aggregate_backward(losses, UPGrad(), inputs=[features])
     with pytest.raises(TypeError, match="is a module"):
@@ -239,3 +247,58 @@ def test_slips_are_met_with_the_remedy():
     for name in aggregation.__all__:
         with pytest.raises(TypeError, match=r"^[A-Z]"):
             getattr(aggregation, name)(unheard_of=1)
+
+
+@pytest.mark.parametrize("way", ["aggregate_backward", "backward"])
+def test_excess_mtl_never_takes_one_parameters_columns_for_anothers(way):
+    model, x = Tasks(), torch.randn(5, 4)
+
+    def step(aggregator, present, inputs):
+        losses = model(x, present)[1]
+        if way == "aggregate_backward":
+            return aggregate_backward(losses, aggregator, inputs=inputs)
+        jacobian.clear_jacs(model)
+        jacobian.backward(losses, inputs=inputs)
+        return jac_to_grad(model, aggregator)
+
+    aggregator = aggregation.ExcessMTL()
+    step(aggregator, "ab", None)
+    with pytest.raises(ValueError, match="same parameters in the same order"):
+        step(aggregator, "ac", None)  # as many columns as before
+    (resumed := aggregation.ExcessMTL()).load_state_dict(aggregator.state_dict())
+    with pytest.raises(ValueError, match="columns have become"):
+        step(resumed, "abc", None)
+    aggregator.reset()
+    for present in ("ab", "ac", "abc"):
+        step(aggregator, present, model)
+    assert aggregator.state_dict()["_extra_state"]["objectives"][:, 2].tolist() == [3, 2, 2]
+
+    features, losses = model(x)
+    with pytest.raises(TypeError, match="new samples"):
+        aggregate_backward(losses, aggregator, at=features)
+
+
+@pytest.mark.parametrize("make", [lambda: Constant([1, 2, 3]), aggregation.PCD])
+def test_what_goes_by_position_does_not_pass_to_another_name(make):
+    model, x, aggregator = Tasks(), torch.randn(5, 4), make()
+    for present in ("abc", "ac"):
+        aggregate_backward(model(x, present)[1], aggregator)
+    model.zero_grad()
+    with pytest.raises(ValueError, match="goes by position"):
+        aggregate_backward(dict(reversed(model(x)[1].items())), aggregator)
+    assert all(param.grad is None for param in model.parameters())
+
+
+def test_inputs_may_be_several_modules_and_a_dict_may_be_empty():
+    model = Tasks()
+    losses, parts = model(torch.randn(5, 4))[1], nn.ModuleList([model.trunk, model.heads["b"]])
+    expected = UPGrad()(matrix_of(losses, parts))
+    aggregate_backward(losses, UPGrad(), inputs=list(parts))
+    assert aggregate_backward({}, Mean(), inputs=parts) == {}
+    assert_near(flat_grads(parts.parameters()), expected)
+    assert model.heads["a"].weight.grad is None
+
+
+def test_a_scalariser_is_not_taken_for_the_aggregator_of_its_name():
+    with pytest.raises(TypeError, match="is the scalariser"):
+        aggregate_backward(Tasks()(torch.randn(5, 4))[1], scalarization.Mean())

@@ -54,6 +54,13 @@ def test_a_gradient_that_overflows_gives_a_loss_that_is_not_finite():
     assert weighted_loss(w.sqrt(), UPGrad()).isnan()
 
 
+def test_a_discarded_row_that_would_poison_the_gradient_is_refused():
+    param = nn.Parameter(torch.arange(5.0))
+    losses = [entry.sqrt() for entry in param]  # The first has an infinite slope.
+    with pytest.raises(RuntimeError, match="discarded an objective"):
+        weighted_loss(losses, aggregation.Krum(1))
+
+
 def test_an_aggregator_without_weights_is_refused():
     with pytest.raises(TypeError, match="Use `aggregate_backward`"):
         weighted_loss(losses_of(network(), *batch()), aggregation.TrimmedMean(1))

@@ -191,7 +191,7 @@ def test_default_inputs_are_compared_for_one_wait():
     model, fetch = network(), torch.Tensor.cpu
     graph, fetched = Graph([model(torch.randn(4))]), []
     with mock.patch.object(torch.Tensor, "cpu", lambda x: fetched.append(x) or fetch(x)):
-        Declaration().describe_found("inputs", list(model.parameters()), graph)
+        Declaration().describe_found("inputs", list(model.parameters()), graph, None)
     assert len(fetched) == 1
 
 
@@ -252,6 +252,60 @@ def test_a_task_may_be_absent_on_some_ranks(job, way):
         values = [nn.utils.parameters_to_vector(m.parameters()) for m in (model, twin)]
         assert_near(*values, 1e-9)
         assert_identical_on_all_ranks(values[0])
+
+
+@both_sizes
+@on_every_rank
+def test_heads_and_trunk_agree_when_a_task_moves_between_ranks(job):
+    model, ours = Tasks(), slice(4 * job.rank, 4 * job.rank + 4)
+    expected, params = 0, list(model.parameters())
+    for presence in [("ab", "b", "b"), ("b", "ab", "")]:
+        x, labelled = torch.randn(4 * job.size, 4), labels(presence[: job.size])
+        whole = model(x, labelled)[1]
+        expected += as_matrix(loop_rows([whole["a"], whole["b"]], params)).sum(0)
+        features, losses = model(x[ours], {name: mask[ours] for name, mask in labelled.items()})
+        heads = {name: model.heads[name] for name in "ab"}
+        mtl_backward(losses, features, tasks_params=heads, **world("shared"))
+    jac_to_grad(model, aggregation.Sum(), **world("shared"))
+    assert_near(flat_grads(params[:-2]), expected[:-7], 1e-9)
+    assert model.heads["c"].weight.grad is None  # Zeros would let momentum move it.
+
+
+@modes
+@pytest.mark.parametrize("job", [2], indirect=True)
+@on_every_rank
+def test_equal_heads_of_different_tasks_are_not_taken_for_replicas(job, rows):
+    model = Tasks()
+    model.heads["b"].load_state_dict(model.heads["a"].state_dict())
+    _, losses = model(torch.randn(4, 4), labels(["ab"[job.rank]]))
+    with refused(job, model, "pass `inputs` explicitly"):
+        aggregate_backward(losses, UPGrad(), **world(rows))
+
+
+@both_sizes
+@on_every_rank
+def test_weighted_loss_at_features_and_on_a_rank_without_objectives(job):
+    wrapped = DDP(model := Tasks(), find_unused_parameters=True)
+    x, labelled = torch.randn(4 * job.size, 4), labels(("ab", "", "bc")[: job.size])
+    features, whole = model(x, labelled)
+    present, params = [loss for loss in whole.values() if loss is not None], [*model.parameters()]
+    by_features = as_matrix(loop_rows(present, [features]))
+    weights = aggregation.MGDA().weights(by_features @ by_features.T)
+    expected = weights @ as_matrix(loop_rows(present, params))
+
+    ours = slice(4 * job.rank, 4 * job.rank + 4)
+    own = {name: mask[ours] for name, mask in labelled.items() if mask[ours].any()}
+    features, losses = wrapped(x[ours], own)
+    options = {"aggregator": aggregation.MGDA(), **world("shared")}
+    with refused(job, model, r"output\[:0\]", (ValueError, RuntimeError)):
+        jacobian.weighted_loss(losses, inputs=model, **options)
+    losses = losses or features[:0]
+    with refused(job, model, "features as `at`", ValueError):
+        jacobian.weighted_loss(losses, inputs=features, **options)
+    jacobian.weighted_loss(losses, inputs=model, at=features, **options).backward()
+    for param in params:
+        param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+    assert_near(flat_grads(params), expected, 1e-9)
 
 
 @on_every_rank

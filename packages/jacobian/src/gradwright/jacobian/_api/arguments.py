@@ -13,7 +13,7 @@ from .._graph.graph import Graph
 from .._ownership.coefficients import is_coefficient
 from ..aggregation._names import Names
 
-Tensors = Tensor | Iterable[Tensor] | Mapping[str, Tensor] | nn.Module
+Tensors = Tensor | Iterable[Tensor | nn.Module] | Mapping[str, Tensor | nn.Module] | nn.Module
 """A dict stands for its values, and a module for its parameters."""
 
 Losses = Tensor | Sequence[Tensor] | Mapping[str, Tensor | None]
@@ -23,38 +23,36 @@ class NoGradientError(RuntimeError, ValueError):
     """A tensor is outside autograd. torch calls that a RuntimeError, and TorchJD a ValueError."""
 
 
-def tensor_list(value: Tensors, name: str) -> list[Tensor]:
+def tensor_list(value: Tensors, name: str, *, modules: bool = True) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, nn.Module) and not isinstance(value, nn.ParameterList):
+        if not modules:
+            raise TypeError(f"`{name}` must be tensors that a model computed, but is a module.")
         return list(value.parameters())
     if not isinstance(value, Iterable):
         raise TypeError(
             f"`{name}` must be a tensor or an iterable of tensors, but is {type(value).__name__}."
         )
-    entries = dict(value.items() if isinstance(value, Mapping) else enumerate(value))
-    for at, tensor in entries.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"`{name}[{at!r}]` must be a tensor, but is {type(tensor).__name__}.")
-    return list(entries.values())
-
-
-def _output_list(value: Tensors, name: str) -> list[Tensor]:
-    if isinstance(value, nn.Module) and not isinstance(value, nn.ParameterList):
-        raise TypeError(f"`{name}` must be tensors that a model computed, but is a module.")
-    return tensor_list(value, name)
+    tensors = []
+    for at, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
+        if isinstance(entry, Tensor):
+            tensors.append(entry)
+        elif modules and isinstance(entry, nn.Module):
+            tensors += entry.parameters()
+        else:
+            raise TypeError(f"`{name}[{at!r}]` must be a tensor, but is {type(entry).__name__}.")
+    return tensors
 
 
 def named_losses(value: Losses, name: str) -> tuple[list[Tensor], Names | None]:
     """Return the losses that are present, and their names if they have any."""
     if not isinstance(value, Mapping):
-        return _output_list(value, name), None
-    if not value or not all(isinstance(key, str) for key in value):
-        raise ValueError(
-            f"The keys of `{name}` must be one or more strings, but are {list(value)}."
-        )
+        return tensor_list(value, name, modules=False), None
+    if not all(isinstance(key, str) for key in value):
+        raise ValueError(f"The keys of `{name}` must be strings, but are {list(value)}.")
     present = {key: loss for key, loss in value.items() if loss is not None}
-    for key, loss in zip(present, tensor_list(present, name), strict=True):
+    for key, loss in zip(present, tensor_list(present, name, modules=False), strict=True):
         if loss.numel() != 1:
             raise ValueError(
                 f"`{name}[{key!r}]` must be one number, or None if it is absent, but has shape "
@@ -78,7 +76,7 @@ def trainable(value: Tensors, name: str) -> list[Tensor]:
 
 
 def checked_outputs(value: Tensors, name: str, *, real: bool = True) -> list[Tensor]:
-    outputs = _output_list(value, name)
+    outputs = tensor_list(value, name, modules=False)
     if torch.is_inference_mode_enabled():
         raise RuntimeError(f"`{name}` cannot be differentiated inside torch.inference_mode().")
     refuse_mps(outputs)

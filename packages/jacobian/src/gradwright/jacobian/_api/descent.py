@@ -1,6 +1,7 @@
 """From objectives to one gradient: `aggregate_backward`, `weighted_loss` and `jac_to_grad`."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import overload
 
 import torch
@@ -14,7 +15,7 @@ from .._distributed.ranks import RowMode, ranks_of
 from .._graph.passes import differentiating
 from .._interrupts import interruptible
 from .._linalg.precision import at_least_float32
-from ..aggregation._apply import AnyAggregator, Needs, Update, needs
+from ..aggregation._apply import AnyAggregator, Needs, Update, discards_rows, needs
 from . import arguments
 from .accumulate import accumulate_own_grads, check_receivers
 from .step import Problem, Report, Step, Weights
@@ -123,11 +124,7 @@ def _check_receivers(inputs: Sequence[Tensor]) -> None:
 
 
 def _at(step: Step, problem: Problem, features: Features) -> Update:
-    with step.together(), differentiating(problem.request):
-        jacobian = features.jacobian(problem.method)
-    update = step.aggregate(jacobian, apart=True)
-    del jacobian
-    ranks = step.ranks
+    update, ranks = step.update_at(problem, features), step.ranks
     with step.together(), differentiating(problem.request):
         shares = ranks.layout.shares[list(ranks.holding.places)] if ranks else None
         gradients = features.gradients(update.gradients, shares)
@@ -142,6 +139,7 @@ def weighted_loss(
     aggregator: AnyAggregator,
     *,
     inputs: arguments.Tensors | None = None,
+    at: arguments.Tensors | None = None,
     group: "dist.ProcessGroup | None" = None,
     rows: RowMode | None = None,
     local: bool = False,
@@ -161,6 +159,7 @@ def weighted_loss(
         losses: The objectives, not scaled.
         aggregator: It must have `.weights(G)`.
         inputs: What the Gramian is taken by. Other parameters get the same weighted sum.
+        at: Features by which the Gramian is taken instead, with no pass through the trunk.
         loss_scale: The passes that choose the weights run on the losses times this, which keeps
             float16 gradients from underflowing. The result is not scaled.
     """
@@ -172,20 +171,50 @@ def weighted_loss(
                 f"the gradient of a weighted loss, but is {aggregator!r}. Use `aggregate_backward`."
             )
         problem = step.problem(losses, inputs, method, arguments.checked_loss_scale(loss_scale))
+        if step.ranks is not None:
+            _check_for_ranks(problem)
+        features = None if at is None else step.features(problem, at)
         step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
-    update = step.update(problem, combine=False)
+    if features is None:
+        update = step.update(problem, combine=False)
+    else:
+        update = step.update_at(problem, features, combine=False)
     step.conclude(update)
     assert update.weights is not None
+    if discards_rows(aggregator) and loss_scale == 1 and update.gramian is not None:
+        _check_discarded(update.gramian, update.weights)
     weights, ranks = update.weights.detach(), step.ranks
     if ranks is not None:
         weights = ranks.holding.weights(weights) * ranks.size
     device = problem.losses[0].device if problem.objectives.count else weights.device
     parts = [loss.reshape(-1).to(device, at_least_float32(loss.dtype)) for loss in problem.losses]
-    if not problem.objectives.count and problem.shards is None:  # Every input gets its zeros.
+    if not problem.objectives.count and ranks is None:  # Every input gets its zeros.
         parts += [tensor.reshape(-1)[:0].abs().to(device) for tensor in problem.receivers]
     values = torch.cat(parts)
     weights = weights.to(values, copy=True)
     return (values.masked_fill(weights == 0, 0) * weights).sum()
+
+
+def _check_for_ranks(problem: Problem) -> None:
+    if not all(tensor.is_leaf for tensor in problem.request.inputs):
+        raise ValueError(
+            "With a `group`, `inputs` must be leaves of which every rank has a copy, but one is "
+            "computed from other tensors. Pass each rank's own features as `at`."
+        )
+    if not problem.objectives.count and all(loss.is_leaf for loss in problem.losses):
+        raise ValueError(
+            "With a `group`, every rank's backward pass must go through the model, or the others "
+            "wait for it, but `losses` holds nothing that the model computed. On a rank with no "
+            "objectives, pass an empty slice of the model's output, `output[:0]`."
+        )
+
+
+def _check_discarded(gramian: Tensor, weights: Tensor) -> None:
+    if weights.isfinite().all() and not gramian.diagonal().isfinite().all():
+        raise RuntimeError(
+            "`aggregator` has discarded an objective whose gradient is not finite, which a "
+            "weighted loss cannot do: 0 times that gradient is NaN. Use `aggregate_backward`."
+        )
 
 
 @interruptible
@@ -227,7 +256,10 @@ def jac_to_grad(
             )
     update = step.aggregate(jacobian)
     weights = step.conclude(update)
-    accumulate_own_grads(jacobian.inputs, update.gradients)
+    used = [at in jacobian.blocks for at in range(len(jacobian.inputs))]
+    if step.ranks is not None and step.names is not None:  # as on one process, for absent heads
+        used = step.ranks.any(used)
+    accumulate_own_grads([*compress(jacobian.inputs, used)], [*compress(update.gradients, used)])
     if not retain_jac:
         clear_jacs(jacobian.inputs)
     return weights

@@ -45,11 +45,13 @@ def gramian(
     if create_graph:
         with differentiable_rows(request, objectives) as blocks:
             matrix = _side_by_side(blocks, dtype)
-            return matrix @ matrix.T
-    with differentiating(request):
-        jacobian = differentiate(request, objectives, method).finish()
-    with exact_arithmetic(request.inputs):
-        known_gramians[result := jacobian.gramian(dtype)] = True
+            result = matrix @ matrix.T
+    else:
+        with differentiating(request):
+            jacobian = differentiate(request, objectives, method).finish()
+        with exact_arithmetic(request.inputs):
+            result = jacobian.gramian(dtype)
+    known_gramians[result] = True
     return result
 
 

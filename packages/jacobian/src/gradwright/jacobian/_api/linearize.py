@@ -1,11 +1,11 @@
 """`linearize`: the Jacobian as an object."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._compute.core import Method, differentiate
 from .._graph.passes import differentiating
@@ -36,7 +36,7 @@ def linearize(
         work = differentiate(request, objectives, method)
         if work.fast is not None:
             work = work._replace(fast=work.fast._replace(rows=copied(work.fast.rows)))
-        return Linearization(work.finish(), found_inputs=inputs is None)
+        return Linearization(work.finish(), found_inputs=inputs is None, named=_named(inputs))
 
 
 class Linearization:
@@ -50,11 +50,15 @@ class Linearization:
         inputs: The tensors whose columns it has, without frozen ones. Lists follow this order.
     """
 
-    def __init__(self, jacobian: Jacobian, *, found_inputs: bool) -> None:
+    def __init__(
+        self, jacobian: Jacobian, *, found_inputs: bool, named: Mapping[str, object]
+    ) -> None:
         self.m, self.inputs = jacobian.m, tuple(jacobian.inputs)
         self._jacobian, self._found_inputs = jacobian, found_inputs
         self._dtype = at_least_float32(jacobian.dtype)
         self._forms = list(map(_form, self.inputs))
+        names = {id(tensor): name for name, tensor in reversed([*named.items()])}
+        self._names = [names.get(id(tensor)) for tensor in self.inputs]
 
     def __repr__(self) -> str:
         n = sum(self._jacobian.widths())
@@ -87,7 +91,8 @@ class Linearization:
                     add_cross(
                         total, jacobian.blocks[at], theirs.blocks[there], dtype, cancels=cancels
                     )
-        return total.to(self._dtype)
+        known_gramians[total := total.to(self._dtype)] = True
+        return total
 
     @interruptible
     def row_norms(self) -> Tensor:
@@ -96,16 +101,14 @@ class Linearization:
             return self._checked().squared_norms().sqrt().to(self._dtype)
 
     @interruptible
-    def vjp(self, weights: Tensor | Sequence[float]) -> list[Tensor]:
+    def vjp(self, weights: Tensor | Iterable[float | Tensor]) -> list[Tensor]:
         """Return `weights @ J`, a gradient for each input. It is differentiable by `weights`.
 
         Args:
             weights: `[m]`, or in any shape that has m elements, such as that of the outputs.
         """
         device = self._checked().device
-        if isinstance(weights, Tensor) and weights.is_complex():
-            raise ValueError(f"`weights` must be real, but is {weights.dtype}.")
-        flat = torch.as_tensor(weights, dtype=torch.float64, device=device).reshape(-1)
+        flat = _flattened(weights, device)
         if len(flat) != self.m:
             raise ValueError(
                 f"`weights` must have one entry for each of the {self.m} rows, but has {len(flat)}."
@@ -114,8 +117,21 @@ class Linearization:
 
     @interruptible
     def jvp(self, vectors: arguments.Tensors) -> Tensor:
-        """Return `J v`, `[m]`, given a tensor like each input. It is differentiable by those."""
+        """Return `J v`, `[m]`, given a tensor like each input. It is differentiable by those.
+
+        Args:
+            vectors: In the order of `.inputs`. If `linearize` was given a module or a dict, they
+                may be one too, and are then matched by name.
+        """
         self._checked()
+        if named := _named(vectors):
+            if not all(name in named for name in self._names):
+                known = "no names" if None in self._names else f"the names {self._names}"
+                raise ValueError(
+                    f"`vectors` has the names {list(named)}, but the inputs have {known}. Pass a "
+                    "list like `.inputs`, or a module or a dict as the `inputs` of `linearize`."
+                )
+            vectors = {name: named[name] for name in filter(None, self._names)}
         given = arguments.tensor_list(vectors, "vectors")
         if len(given) != len(self.inputs):
             raise ValueError(
@@ -172,6 +188,25 @@ class Linearization:
                 "`inputs` to both calls of `linearize`."
             )
         return pairs
+
+
+def _named(tensors: arguments.Tensors | None) -> Mapping[str, Any]:
+    if isinstance(tensors, nn.Module) and not isinstance(tensors, nn.ParameterList):
+        return dict(tensors.named_parameters())
+    return tensors if isinstance(tensors, Mapping) else {}
+
+
+def _flattened(weights: Any, device: torch.device) -> Tensor:
+    """Return a float64 vector. Tensors in a list keep their history, which `as_tensor` drops."""
+    if isinstance(weights, Mapping):
+        raise TypeError("`weights` must be in the order of the rows, but is a dict.")
+    if isinstance(weights, Iterable) and not hasattr(weights, "shape"):
+        weights = list(weights)
+        if any(isinstance(part, Tensor) for part in weights):
+            return torch.cat([_flattened(part, device) for part in weights])
+    if isinstance(weights, Tensor) and weights.is_complex():
+        raise ValueError(f"`weights` must be real, but is {weights.dtype}.")
+    return torch.as_tensor(weights, dtype=torch.float64, device=device).reshape(-1)
 
 
 def _form(tensor: Tensor) -> tuple[object, ...]:

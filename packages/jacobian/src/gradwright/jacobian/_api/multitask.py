@@ -62,7 +62,7 @@ def mtl_backward(
         shared_params: By default the leaves below `features`.
         retain_graph: Whether to keep the graph's saved tensors for another call.
         parallel_chunk_size: How many rows the dense fallback differentiates at once.
-        group: The ranks of the job. Each `.jac` keeps this rank's rows: pass the same `group` and
+        group: The ranks of the job. Each `.jac` keeps this rank's part: pass the same `group` and
             `rows` to `jac_to_grad`.
         rows: With `"shared"`, the heads' gradients are averaged over the ranks. With `"sharded"`,
             each rank has tasks of its own, and their heads' gradients stay on it.
@@ -102,7 +102,7 @@ def mtl_backward(
                 declaration.describe("replicated_params", replicated)
             else:
                 if tasks_params is None:
-                    declaration.describe_found("tasks_params", own, graph)
+                    declaration.describe_found("tasks_params", own, graph, names)
                 declaration.describe("tasks_params", own)
 
         tasks: Sequence[object] = names.present if names else range(len(losses))
@@ -137,6 +137,11 @@ def mtl_backward(
             jacobians = [parameter.new_zeros(0, *parameter.shape) for parameter in shared]
         if rows == "sharded":
             _share_overflow(list(gradients.values()), jacobians)
+        elif ranks is not None and (ranks.layout.shares != 1 / ranks.size).any():
+            # Who has a task can change with each micro-batch, so `jac_to_grad` cannot know its
+            # share. Every rank gets a row for it, such that their plain mean is right.
+            names, holding = ranks.layout.names, ranks.holding
+            jacobians = [holding.spread(jacobian).mul_(ranks.size) for jacobian in jacobians]
 
     if ranks is not None:
         exchanged = receivers if rows == "shared" else replicated

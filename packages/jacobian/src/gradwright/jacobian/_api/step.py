@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from .._compute.core import Method, differentiate
-from .._compute.features import Features
+from .._compute.features import Features, behind_ddp
+from .._compute.notices import warn_once
 from .._conflicts import Conflicts
 from .._distributed import fsdp
 from .._distributed.exchange import aggregate_across, aggregate_apart, check_aggregator
@@ -20,7 +21,7 @@ from .._graph.passes import Request, differentiating
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room, require_room
 from .._linalg.precision import at_least_float32, exact_arithmetic
-from ..aggregation import Aggregator, NormAggregator
+from ..aggregation import Aggregator, ExcessMTL, NormAggregator
 from ..aggregation._apply import (
     AnyAggregator,
     Needs,
@@ -32,6 +33,7 @@ from ..aggregation._apply import (
     works_by_column,
 )
 from ..aggregation._names import Names
+from ..scalarization import Scalarizer
 from . import arguments
 
 Report = Callable[[Conflicts], object]
@@ -76,6 +78,12 @@ class Step:
     def agreement(self) -> Iterator[None]:
         """The context in which arguments are checked and declared."""
         with agreement(self.ranks) as self._declaration:
+            if isinstance(self.aggregator, Scalarizer):
+                raise TypeError(
+                    f"`aggregator` is the scalariser {self.aggregator!r}, which makes one loss: "
+                    "write `scalarizer(losses).backward()`. Aggregators are in "
+                    "`gradwright.jacobian.aggregation`."
+                )
             yield
             self._declaration.names = self.names
         if self.ranks is not None:
@@ -129,7 +137,7 @@ class Step:
             targets = shards.gathered
             self._declaration.settings["the parameters under FSDP2"] = shards.description
         elif self.ranks is not None and asked is None:
-            self._declaration.describe_found("inputs", targets, graph)
+            self._declaration.describe_found("inputs", targets, graph, self.names)
         request = Request(graph, targets, all_parameters=inputs is None)
         return Problem(losses, request, Objectives(outputs), method, shards)
 
@@ -147,7 +155,11 @@ class Step:
                     'have equal ones. For tasks on one batch, use rows="shared" and share out the '
                     "samples.",
                 )
-        return Features(problem.request, problem.objectives, tensors)
+        features = Features(problem.request, problem.objectives, tensors)
+        all_present = self.names is None or self.names.present == self.names.every
+        if problem.objectives.count and all_present:
+            _warn_of_unused(tensors, problem.request)
+        return features
 
     def declare(
         self, m: int, inputs: Sequence[Tensor], loss_scale: float, report: Report | None
@@ -158,6 +170,10 @@ class Step:
         if report is not None and not callable(report):
             raise TypeError(f"`report` must be None or callable, but is {report!r}.")
         self._m, self._report, self._dtype = m, report, Jacobian(m, inputs, {}).dtype
+        if m and need is Needs.MATRIX and isinstance(aggregator, nn.Module):
+            for module in aggregator.modules():
+                if isinstance(module, ExcessMTL):
+                    module._follow(None if self._at_features else inputs)
         if self.ranks is not None:
             check_aggregator(aggregator, self.ranks, at_features=self._at_features)
             declaration.m, declaration.reports = m, report is not None
@@ -191,6 +207,12 @@ class Step:
                 jacobian = work.finish()
         return self.aggregate(jacobian, combine=combine)
 
+    def update_at(self, problem: Problem, features: Features, *, combine: bool = True) -> Update:
+        """As `update`, for the Jacobian by the features. The gradients are theirs."""
+        with self.together(), differentiating(problem.request):
+            jacobian = features.jacobian(problem.method)
+        return self.aggregate(jacobian, apart=True, combine=combine)
+
     def aggregate(self, jacobian: Jacobian, *, apart: bool = False, combine: bool = True) -> Update:
         """With `apart`, each rank's Jacobian is by tensors of its own."""
         ranks, aggregator, scale = self.ranks, self.aggregator, self._scale
@@ -204,7 +226,8 @@ class Step:
                 report = self._report is not None
                 return aggregate(jacobian, aggregator, scale, report=report, combine=combine)
             if apart:
-                return aggregate_apart(ranks, jacobian, ranks.holding, aggregator, scale)
+                holding = ranks.holding
+                return aggregate_apart(ranks, jacobian, holding, aggregator, scale, combine=combine)
             return aggregate_across(ranks, jacobian, aggregator, scale, combine=combine)
 
     def conclude(self, update: Update) -> Weights:
@@ -221,6 +244,18 @@ class Step:
         return {
             name: found[name] if name in found else weights.new_zeros(()) for name in names.every
         }
+
+
+def _warn_of_unused(features: Sequence[Tensor], request: Request) -> None:
+    graph = request.graph
+    for at, tensor in enumerate(features):
+        edges = behind_ddp(graph, filter(None, [graph.edge_of(tensor)]))
+        if not any(edge in graph.structure.used for edge in edges):
+            message = (
+                f"The losses are not computed from `at[{at}]`, so no conflict is resolved there. "
+                "If it is a slice or a cast taken afterwards, pass what the heads were given."
+            )
+            warn_once(request.inputs[0], ("unused feature", at), message)
 
 
 def _description(aggregator: AnyAggregator) -> str:

@@ -24,17 +24,16 @@ class Holding(NamedTuple):
         """Given a weight for each row of the whole, return the weights of this rank's rows."""
         return (weights * self.shares.to(weights))[self._index(weights)]
 
-    def spread(self, matrix: Tensor) -> Tensor:
-        """Return this rank's term of the whole matrix."""
-        whole = matrix.new_zeros(len(self.shares), matrix.shape[1])
-        return whole.index_copy_(0, self._index(matrix), matrix).mul_(
-            self.shares.to(matrix)[:, None]
-        )
+    def spread(self, rows: Tensor) -> Tensor:
+        """Given this rank's rows, of any shape, return its term of the whole."""
+        whole = rows.new_zeros(len(self.shares), *rows.shape[1:])
+        shares = self.shares.to(rows).view(-1, *[1] * (rows.ndim - 1))
+        return whole.index_copy_(0, self._index(rows), rows).mul_(shares)
 
     def spread_products(self, products: Tensor) -> Tensor:
         """Return the Gramian of that term, or its diagonal, given those of this rank's rows."""
         if products.ndim == 1:
-            return self.spread(products[:, None])[:, 0] * self.shares.to(products)
+            return self.spread(products) * self.shares.to(products)
         return self.spread(self.spread(products).T)
 
 

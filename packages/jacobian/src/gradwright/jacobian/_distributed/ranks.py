@@ -54,16 +54,20 @@ class Declaration:
         self.settings[setting] = f"{len(tensors)} tensors with {size} elements ({layout})"
         self.remedies[setting] = " List the same tensors, in one order, on every rank."
 
-    def describe_found(self, name: str, tensors: Sequence[Tensor], graph: Graph) -> None:
+    def describe_found(
+        self, name: str, tensors: Sequence[Tensor], graph: Graph, names: Names | None
+    ) -> None:
         """For tensors found in the graph, which may come in another order on another rank."""
         values: list[object] = list(map(_digest, _samples(tensors)))
+        tasks = names.present if names else ()
         if len(set(values)) < len(values):  # only their places in the graph tell equal ones apart
-            values += [graph.structure.names, graph.structure.inputs]
+            values += [graph.structure.names, graph.structure.inputs, tasks]
+        values.append(sorted(tasks))  # The heads of different tasks may have started out equal.
         setting = f"the default `{name}`"
         self.settings[setting] = f"{len(tensors)} tensors ({_digest(values)})"
         self.remedies[setting] = (
-            f" Start all replicas from equal values. If the ranks' graphs differ, pass `{name}` "
-            "explicitly, in one order."
+            f" Start all replicas from equal values. If the ranks' graphs differ, or the names of "
+            f"their objectives, pass `{name}` explicitly, in one order."
         )
 
 

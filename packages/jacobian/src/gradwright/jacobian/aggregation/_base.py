@@ -34,10 +34,14 @@ class Aggregator(nn.Module):
     # The objectives of the call in progress, and those that the state is indexed by.
     _names: Names | None = None
     _remembered: tuple[str, ...] = ()
+    # All names of the last call in which an option went by their positions.
+    _order: tuple[str, ...] = ()
 
     def __setattr__(self, name: str, value: Any) -> None:
         check = self._options.get(name)
         super().__setattr__(name, check(name, value) if check else value)
+        if check and isinstance(getattr(self, name), Tensor):
+            self._order = ()
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={describe(getattr(self, name))}" for name in self._options)
@@ -68,6 +72,7 @@ class Aggregator(nn.Module):
         elif names is None:
             check_length(option, values, m)
         elif len(values) == len(names.every):
+            self._keep_order(f"`{option}`", "Make it a dict by name.")
             entries = names.select(torch.as_tensor(values).tolist())
         else:
             raise ValueError(
@@ -75,6 +80,17 @@ class Aggregator(nn.Module):
                 f"{len(values)}. Make it a dict by name, or list absent objectives as None."
             )
         return torch.as_tensor(entries, dtype=torch.float64, device="cpu")
+
+    def _keep_order(self, subject: str, remedy: str) -> None:
+        """Refuse to let what goes by position pass from one named objective to another."""
+        every = self._names.every if self._names else ()
+        if every != self._order and set(every) == set(self._order):
+            raise ValueError(
+                f"{subject} goes by position, but the objectives came as {list(self._order)} and "
+                f"now come as {list(every)}. {remedy}"
+            )
+        if every != self._order:
+            self._order = every
 
     def recall(self, stored: Tensor, m: int, *, dims: int = 1, fill: float = 0) -> Tensor:
         """Return the part of a state that belongs to this call's `m` rows, as a copy.

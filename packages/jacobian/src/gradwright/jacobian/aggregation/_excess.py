@@ -1,5 +1,7 @@
 """ExcessMTL."""
 
+import weakref
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +13,16 @@ from ._options import Check, integer, number
 from ._stateful import Remembering
 
 _EPS = 1e-7
+
+# For each aggregator, the tensors whose columns it saw last. They are no part of its state.
+_columns: "weakref.WeakKeyDictionary[ExcessMTL, list[weakref.ref[Tensor]]]" = (
+    weakref.WeakKeyDictionary()
+)
+_OTHER_COLUMNS = (
+    "ExcessMTL keeps a sum for each column of the Jacobian, so every step must be by the same "
+    "parameters in the same order, but {}. List them, as in `inputs=model.trunk`, or call "
+    "`reset()`."
+)
 
 
 class ExcessMTL(Remembering):
@@ -55,6 +67,18 @@ class ExcessMTL(Remembering):
         super().set_extra_state(state["objectives"])
         self._squares = state["squares"].detach().clone()
 
+    def _follow(self, inputs: Sequence[Tensor] | None) -> None:
+        """Check that the next Jacobian, by `inputs` or else by features, has the same columns."""
+        if inputs is None:
+            raise TypeError(
+                "ExcessMTL keeps a sum for each column of the Jacobian, but with `at` the columns "
+                "are new samples in every step. Use `inputs`, or another aggregator."
+            )
+        before, now = [id(ref()) for ref in _columns.get(self, ())], list(map(id, inputs))
+        if len(self._state) and before != now and not set(before).isdisjoint(now):
+            raise ValueError(_OTHER_COLUMNS.format("this one's differ from the last one's"))
+        _columns[self] = list(map(weakref.ref, inputs))
+
     def forward(self, matrix: Tensor) -> Tensor:
         self.latest_weights = weights = self.weigh(matrix)
         with exact_arithmetic([matrix]):
@@ -65,6 +89,9 @@ class ExcessMTL(Remembering):
         check_matrix(matrix)
         m, n = matrix.shape
         if self._squares.shape[1] != n:
+            if len(self._state) and self._names is not None:
+                change = f"{self._squares.shape[1]} columns have become {n}"
+                raise ValueError(_OTHER_COLUMNS.format(change))
             self.reset()
             self._squares = self._squares.new_zeros(0, n)
         with exact_arithmetic([matrix]):

@@ -50,6 +50,7 @@ class PCD(Remembering, GramianAggregator):
         self.tau, self.beta, self.eps = tau, beta, eps
 
     def check_rows(self, m: int) -> None:
+        self._keep_order("PCD's priority", "Keep one order, with None for the absent.")
         self._taus(m)
 
     def _taus(self, m: int) -> Tensor:

@@ -20,7 +20,7 @@ class Remembering(Aggregator):
     def reset(self) -> None:
         """Forget all earlier calls."""
         self._state = torch.zeros(0, self._width, dtype=torch.float64, device="cpu")
-        self._remembered = ()
+        self._remembered = self._order = ()
 
     def get_extra_state(self) -> Any:
         return self._state.clone()

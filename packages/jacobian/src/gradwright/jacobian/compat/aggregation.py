@@ -90,11 +90,7 @@ class _ByCount(_Adapter):
 
 
 class _Projecting(_Adapter):
-    def __init__(
-        self, pref_vector: Vector | None = None, projector: DualConeProjector | None = None
-    ) -> None:
-        super().__init__(pref_vector)
-        self.projector = projector
+    projector: DualConeProjector | None
 
     def forward(self, gramian: Tensor, /) -> Any:
         if self.projector is None or type(self.projector) is QuadprogProjector:
@@ -181,6 +177,12 @@ class Constant(_FromMatrix):
 
 class DualProjWeighting(_Projecting):
     _kind = native.DualProj
+
+    def __init__(
+        self, pref_vector: Vector | None = None, projector: DualConeProjector | None = None
+    ) -> None:
+        super().__init__(pref_vector)
+        self.projector = projector
 
 
 class DualProj(_FromGramian):
@@ -301,6 +303,12 @@ class Sum(_FromMatrix):
 
 class UPGradWeighting(_Projecting):
     _kind = native.UPGrad
+
+    def __init__(
+        self, pref_vector: Vector | None = None, projector: DualConeProjector | None = None
+    ) -> None:
+        super().__init__(pref_vector)
+        self.projector = projector
 
 
 class UPGrad(_FromGramian):

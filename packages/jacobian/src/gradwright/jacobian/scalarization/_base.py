@@ -1,6 +1,6 @@
 """What all scalarisers share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._linalg.precision import at_least_float32
 from ..aggregation._options import Check
 
-Values = Tensor | Sequence[Tensor]
-Entries = Tensor | Sequence[float]
+Values = Tensor | Iterable[Tensor]
+Entries = Tensor | Sequence[float | Tensor]
 
 
 class Scalarizer(nn.Module):
@@ -34,8 +34,15 @@ class Scalarizer(nn.Module):
 
 
 def stacked(values: Values) -> Tensor:
-    if isinstance(values, Sequence) and values and all(isinstance(v, Tensor) for v in values):
-        values = torch.stack(list(values))
+    if isinstance(values, Mapping):
+        raise TypeError(
+            "A scalariser knows `values` by position, but they are a dict. Pass a list of them, "
+            "in the same order at every step."
+        )
+    if isinstance(values, Iterable) and not isinstance(values, Tensor):
+        values = list(values)
+        if values and all(isinstance(value, Tensor) for value in values):
+            values = torch.stack(values)
     if not isinstance(values, Tensor):
         raise TypeError(f"`values` must be a tensor or a list of tensors, but is {values!r}.")
     if not values.numel() or not values.is_floating_point():
@@ -48,7 +55,10 @@ def stacked(values: Values) -> Tensor:
 
 def fitted(name: str, entries: Entries, values: Tensor) -> Tensor:
     """Return an option that has an entry for each value, on their device. It keeps its history."""
-    tensor = torch.as_tensor(entries, dtype=at_least_float32(values.dtype), device=values.device)
+    dtype, device = at_least_float32(values.dtype), values.device
+    if isinstance(entries, Sequence) and any(isinstance(entry, Tensor) for entry in entries):
+        entries = torch.stack([torch.as_tensor(x, dtype=dtype, device=device) for x in entries])
+    tensor = torch.as_tensor(entries, dtype=dtype, device=device)
     if tensor.shape != values.shape:
         raise ValueError(
             f"`values` must have the shape of {name}, {tuple(tensor.shape)}, but has "
