@@ -149,6 +149,7 @@ EXAMPLES = {
     "RepeatBackward0": lambda x: x.repeat(1, 2, 1),
     "TBackward0": rank(2, lambda x: x.t().sin().t()),
     "TransposeBackward0": lambda x: x.transpose(0, -1).sin().transpose(2, 0).transpose(1, 2),
+    "TransposeBackward1": lambda x: x.clone().transpose_(1, -1),
     "PermuteBackward0": lambda x: x.permute(1, -1, 0).sin().permute(2, 1, 0),
     "SliceBackward0": lambda x: x[:, -3::2],
     "SelectBackward0": lambda x: x[:, -1],

@@ -362,3 +362,13 @@ def test_unordered_additions_stay_fast():
     layer = nn.Linear(3, 8).float()
     losses = per_sample(Unordered.apply(layer(torch.randn(12, 3).float())))
     assert assert_exact(losses, layer.parameters(), 1e-3) <= FAST
+
+
+def test_a_flux_that_cancels_in_the_sum_does_not_hide_behind_a_large_weight():
+    model = mlp(3, 8, 2).float()
+    for source in range(12):
+        y = model(torch.randn(12, 3).float())
+        residuals = y[:, 0].clone()
+        residuals[source - 1] += y[source, 1]
+        residuals[source - 2] -= y[source, 1]
+        assert "dense" in assert_exact(residuals, model.parameters(), 1e-5)

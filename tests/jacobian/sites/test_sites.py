@@ -222,6 +222,12 @@ def test_embedding_bags(mode, padding_idx, include_last_offset, finish):
     assert assert_exact(finish(per_sample(bags + 1)), [table]) <= FAST
 
 
+def test_indices_past_the_last_offset_get_what_autograd_gives_them():
+    table, offsets = nn.Parameter(torch.randn(6, 3)), torch.tensor([0, 2, 4, 5])
+    bags = F.embedding_bag(indices(7), table, offsets, mode="sum", include_last_offset=True)
+    assert assert_exact(per_sample(bags), [table]) == {"dense"}
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.real_device
 def test_grouped_products_stay_in_factors(transposed, finish, device):

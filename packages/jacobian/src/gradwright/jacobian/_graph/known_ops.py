@@ -23,7 +23,7 @@ OPS.add(
 )
 OPS.add("AliasBackward0 CloneBackward0 ToCopyBackward0", Op(aligned, moves="copy"))
 OPS.add("TBackward0", Op(lambda link: range(len(link.shape))[::-1], moves="permute"))
-OPS.add("TransposeBackward0", Op(transposed, moves="permute"))
+OPS.add("TransposeBackward0 TransposeBackward1", Op(transposed, moves="permute"))
 OPS.add(
     "PermuteBackward0",
     Op(lambda link: [dim % len(link.shape) for dim in link.site.saved("dims")], moves="permute"),

@@ -77,11 +77,13 @@ class Grouping(NamedTuple):
     Attributes:
         mixed: Why each of the other candidates is not proved.
         measurable: The size that measuring could reach.
+        doubtful: The slots that would not be proved even if the unknown nodes were harmless.
     """
 
     proved: Ownership
     mixed: dict[Slot, Mixed]
     measurable: int
+    doubtful: Collection[Slot]
 
 
 class Analysis(NamedTuple):
@@ -185,14 +187,17 @@ def _grouping(
     cut_off = frozenset(structure.order).difference(reached)
     cuts = candidates.cuts(candidates.slots.keys() - mixed.keys(), cut_off)
     proved = Ownership(candidates, groups, [labels[id(p)] for p in proofs], cuts, shared, cut_off)
+    doubtful: Collection[Slot] = mixed
+    if any(verdict.mixing is Mixing.UNKNOWN for verdict in mixed.values()):
+        hopes = {id(p): p.verdicts for p in _proofs(prover, groups, shared, trusting=True)}
+        doubtful = {s for each in hopes.values() for s, v in each.items() if isinstance(v, Mixed)}
     if len(cuts) == len(candidates.leaves):
-        return Grouping(proved, mixed, proved.size)
+        return Grouping(proved, mixed, proved.size, doubtful)
     # With few objectives, a measurement that is likely to fail is not worth its passes.
     hopeless = Mixing.CERTAIN if m > FEW else Mixing.LIKELY
     possible = {s for s in candidates.slots if s not in mixed or mixed[s].mixing < hopeless}
-    return Grouping(
-        proved, mixed, max(proved.size, candidates.size(candidates.cuts(possible, cut_off)))
-    )
+    measurable = max(proved.size, candidates.size(candidates.cuts(possible, cut_off)))
+    return Grouping(proved, mixed, measurable, doubtful)
 
 
 def _shared_features(
@@ -211,11 +216,13 @@ def _shared_features(
                 yield slot, Mixed(Mixing.CERTAIN, edge[0], by_uses=True)
 
 
-def _proofs(prover: Prover, groups: list[Group], shared: Collection[Edge] | None) -> list[Proof]:
+def _proofs(
+    prover: Prover, groups: list[Group], shared: Collection[Edge] | None, *, trusting: bool = False
+) -> list[Proof]:
     proofs: list[Proof] = []
     for at, group in enumerate(groups):
         is_alike = at > 0 and group.labels == groups[at - 1].labels
-        proofs.append(proofs[-1] if is_alike else prover.prove(group, shared))
+        proofs.append(proofs[-1] if is_alike else prover.prove(group, shared, trusting=trusting))
     return proofs
 
 

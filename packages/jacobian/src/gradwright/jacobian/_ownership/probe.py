@@ -7,11 +7,13 @@ a saturating hook gives. Negative ones expose backward rules that treat the sign
 One weight is zero, and its units must then be exactly zero: that exposes a leak too faint for half
 precision, and a hook that counts the samples that have a gradient.
 
-Two accidents remain. Several contributions can add up to look like one: equal parts weighted -4 and
-8 look like one weighted 2. That does not produce a regular layout in which every objective has its
-place, so any other finding is confirmed with the magnitudes in reverse order. And a small objective
-can hide behind a large one. So unless all are of about one size, a further pass makes them so, and
-the objectives that no weight can lift that far get a pass to themselves.
+Accidents remain. Several contributions can add up to look like one: equal parts weighted -4 and 8
+look like one weighted 2. Two that cancel, as a flux from one residual to another does, can hide
+behind a third of far greater weight. So a finding is confirmed with the magnitudes in reverse
+order, unless it is a regular layout in which every objective has its place, and the known nodes
+give no reason to doubt it. And a small objective can hide behind a large one. So unless all are of
+about one size, a further pass makes them so, and the objectives that no weight can lift that far
+get a pass to themselves.
 """
 
 import functools
@@ -45,6 +47,7 @@ class _Code(NamedTuple):
 def find_owners(
     cotangents: Mapping[Edge, Tensor],
     views: Collection[View],
+    doubtful: Collection[View],
     size: int,
     dtypes: Collection[torch.dtype],
     weighted_pass: Callable[[Tensor, Collect], object],
@@ -54,6 +57,7 @@ def find_owners(
     Args:
         cotangents: From the pass with weights of 1.
         views: What to examine.
+        doubtful: The views in which known nodes may have brought objectives together.
         size: The number of objectives in the pass.
         dtypes: The precisions that gradients have on the way.
         weighted_pass: Runs a pass with the given weights, handing each cotangent to a callback.
@@ -62,7 +66,10 @@ def find_owners(
         return dict.fromkeys(views, Labels(1, range(1)))
     probe = _Probe(cotangents, list(views), dtypes, weighted_pass)
     owners = probe.decode(_code(size, *probe.exponents, reverse=False))
-    if not all(_run_of(part, size) and _has_everyone(part, size) for part in probe.likely(owners)):
+    if not all(
+        view not in doubtful and _run_of(part, size) and _has_everyone(part, size)
+        for view, part in probe.likely(owners).items()
+    ):
         again = probe.decode(_code(size, *probe.exponents, reverse=True))
         probe.misfits[owners != again] = torch.inf
     for weights in _equalising(probe.sizes(owners, size), probe.most_lift):
@@ -125,10 +132,10 @@ class _Probe:
     def by_view(self, values: Tensor) -> tuple[Tensor, ...]:
         return torch.split(values, [units.number for _, units in self._views])
 
-    def likely(self, owners: Tensor) -> list[Tensor]:
+    def likely(self, owners: Tensor) -> dict[View, Tensor]:
         """Return the owners in each view that has not been ruled out."""
-        pairs = zip(self.by_view(owners), self.by_view(self.misfits), strict=True)
-        return [part for part, misfits in pairs if misfits.max() <= self._loose]
+        found = zip(self._views, self.by_view(owners), self.by_view(self.misfits), strict=True)
+        return {view: part for view, part, misfits in found if misfits.max() <= self._loose}
 
     def fingerprints(self, weights: Tensor) -> Tensor:
         return self._gathered(functools.partial(self._weighted_pass, weights))

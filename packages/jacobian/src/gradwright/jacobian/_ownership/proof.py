@@ -21,6 +21,7 @@ from .._graph.structure import Edge, Slot
 from .cuts import Candidates, UnitsByOutput
 
 _MOST_SHARED_SCALARS = 4096
+_HARMLESS = Op(lambda link: range(len(link.shape)), declared=True)
 
 
 class Mixing(enum.IntEnum):
@@ -80,12 +81,18 @@ class Prover:
         self._candidates, self._facts, self._closely = candidates, facts, closely
         self._nodes = graph.structure.above(tuple(candidates.leaves.values()))
         self._site = functools.cache(functools.partial(Site, graph, facts=facts))
-        self._was_coarse = False
+        self._was_coarse = self._trusting = False
         self._most_shared = max(m > 2, (m - 1) // 4)  # elements
 
-    def prove(self, group: Group, shared: Collection[Edge] | None) -> Proof:
-        """Stop at the `shared` edges and at any more that are found; at none if that is None."""
-        structure, self._was_coarse = self._structure, False
+    def prove(
+        self, group: Group, shared: Collection[Edge] | None, *, trusting: bool = False
+    ) -> Proof:
+        """Stop at the `shared` edges and at any more that are found; at none if that is None.
+
+        `trusting` takes unknown nodes to keep their leading dimensions, and looks for no more
+        shared scalars. That proves nothing, but says what a measurement should find.
+        """
+        structure, self._was_coarse, self._trusting = self._structure, False, trusting
         arrived: Arrived = {}
         slots = dict(self._candidates.slots)
         found: dict[Edge, dict[Slot, UnitsByOutput]] = {}
@@ -106,9 +113,9 @@ class Prover:
                 continue
             for output, verdict in list(arrived[node].items()):
                 edge = node, output
+                is_suspect = type(verdict) is Mixed and not trusting
                 if shared is not None and (
-                    edge in shared
-                    or (type(verdict) is Mixed and self._can_share(edge, found, arrived))
+                    edge in shared or (is_suspect and self._can_share(edge, found, arrived))
                 ):
                     found[edge] = self._uses_of(edge) or {}
                     slots.update(found[edge])
@@ -141,6 +148,8 @@ class Prover:
                 return labels
             if edge[1] and not op.every_output:
                 op = Op()
+            if self._trusting and not (op.passage or op.route):
+                op = _HARMLESS
             is_whole = labels.entries == 1 and (op.declared or node not in structure.foreign)
             if is_whole and not (op.route and self._closely):
                 self._was_coarse |= op.route is not None
@@ -169,7 +178,7 @@ class Prover:
         passage = op.passage
         assert passage is not None
         dims = list(passage(link))
-        if op.declared:
+        if op.declared and op is not _HARMLESS:
             place = link[1:]
             self._facts.checks.append(
                 lambda graph: list(passage(Link(Site(graph, node), *place))) == dims

@@ -19,7 +19,7 @@ from .._graph.labels import Labels
 from .._graph.objectives import Group, Objectives
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge, Slot
-from .analysis import Analysis, Ownership
+from .analysis import Analysis, Grouping, Ownership
 from .cuts import UnitsByOutput
 from .probe import find_owners
 
@@ -43,7 +43,7 @@ def survey(
         return found
     for grouping in groupings if measure else ():
         if grouping.measurable > best.ownership.size < 0.9 * reach:
-            best = _by_measuring(request, objectives, grouping.proved, to_beat=best)
+            best = _by_measuring(request, objectives, grouping, to_beat=best)
     is_untried = best.ownership.size < proved.size < reach
     return (is_untried and _by_proof(request, objectives, proved)) or best
 
@@ -72,10 +72,10 @@ def _by_proof(request: Request, objectives: Objectives, proved: Ownership) -> Su
 
 
 def _by_measuring(
-    request: Request, objectives: Objectives, proved: Ownership, to_beat: Survey
+    request: Request, objectives: Objectives, grouping: Grouping, to_beat: Survey
 ) -> Survey:
     """Probe one grouping, and give it up as soon as it cannot serve more than `to_beat`."""
-    graph, candidates = request.graph, proved.candidates
+    graph, proved, candidates = request.graph, grouping.proved, grouping.proved.candidates
     shared = {slot: units for uses in proved.shared.values() for slot, units in uses.items()}
     slots = candidates.slots | shared
     hooked = graph.with_node_hooks({node for node, _ in slots})
@@ -103,6 +103,7 @@ def _by_measuring(
         measured = find_owners(
             found,
             dict.fromkeys(view for each in views.values() for view in each if view[0] in found),
+            {view for slot, each in views.items() if slot in grouping.doubtful for view in each},
             len(group.members),
             dtypes,
             functools.partial(_weighted_pass, request, objectives, passes, group),

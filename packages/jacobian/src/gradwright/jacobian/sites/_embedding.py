@@ -98,7 +98,10 @@ def _padded_bags(site: Site) -> tuple[Tensor, Tensor]:
     indices, scales = site.saved("indices"), site.saved("per_sample_weights")
     bounds = torch.nn.functional.pad(site.saved("offsets"), (0, 1), value=len(indices))
     starts, stops = bounds[: site.shape[0], None], bounds[1 : site.shape[0] + 1, None]
-    places = starts + torch.arange(max(1, int((stops - starts).max())), device=indices.device)
+    longest, end = torch.stack([(stops - starts).max(), stops[-1, 0]]).tolist()
+    if end != len(indices):  # What autograd makes of the rest depends on the kernel.
+        raise UnreadableNodeError("the last offset of embedding_bag is not the number of indices")
+    places = starts + torch.arange(max(1, longest), device=indices.device)
     places = places.masked_fill(places >= stops, len(indices))
     members = torch.nn.functional.pad(indices, (0, 1), value=-1)[places]
     members = members.masked_fill(members == site.saved("padding_idx"), -1)
