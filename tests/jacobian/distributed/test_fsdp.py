@@ -168,6 +168,33 @@ def test_a_task_may_be_absent_on_some_ranks(job):
         )
 
 
+class Experts(nn.ModuleList):
+    def forward(self, x, chosen):
+        return self[chosen](x).tanh()
+
+
+@ways
+@modes
+@pytest.mark.parametrize("precision", [None, torch.float32])
+@on_every_rank
+def test_ranks_may_use_different_parameters_of_one_layer(job, way, rows, precision):
+    class Routed(nn.Sequential):
+        def forward(self, x, chosen):
+            return self[2](self[1](self[0](x), chosen))
+
+    model = Routed(nn.Linear(4, 4), Experts(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 2))
+    twin, expected, dim = copy.deepcopy(model), 0, int(rows == "sharded")
+    params = shard(model, [model[1]], mp_policy=fsdp.MixedPrecisionPolicy(precision))
+    for last, routes in [(False, (0, 1, 1)), (True, (2, 2, 0))]:
+        x = torch.randn(job.size, 3, 4)
+        losses = torch.cat(list(map(twin, x, routes))).square().mean(dim)
+        expected += aggregator_for(rows)(as_matrix(loop_rows(losses, list(twin.parameters()))))
+        model.set_requires_gradient_sync(last)
+        own = model(x[job.rank], routes[job.rank]).square().mean(dim)
+        way(own, aggregator_for(rows), **world(rows))
+    assert_near(whole(param.grad for param in params), expected, 1e-4 if precision else 1e-9)
+
+
 @modes
 @on_every_rank
 def test_some_inputs_only_after_two_forward_calls(job, rows):

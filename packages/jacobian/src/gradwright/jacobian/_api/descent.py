@@ -192,7 +192,8 @@ def weighted_loss(
         parts += [tensor.reshape(-1)[:0].abs().to(device) for tensor in problem.receivers]
     values = torch.cat(parts)
     weights = weights.to(values, copy=True)
-    return (values.masked_fill(weights == 0, 0) * weights).sum()
+    total = (values.masked_fill(weights == 0, 0) * weights).sum()
+    return total if problem.shards is None else problem.shards.reaching_alike(total)
 
 
 def _check_for_ranks(problem: Problem) -> None:

@@ -10,6 +10,7 @@ the ranks' mean gradient. So these passes are ordinary ones, which all ranks run
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -137,6 +138,18 @@ class Shards:
             gradients = [gradients[at] for at in sorted(reached)]
         return update._replace(gradients=gradients)
 
+    def reaching_alike(self, loss: Tensor) -> Tensor:
+        """Return `loss`, such that its backward gives the same parameters a gradient on all ranks.
+
+        FSDP2 reduces whichever have one in a single buffer, and would add one head to another.
+        """
+        model, here = self._model, set(map(id, self._request.graph.leaves()))
+        tensors = [tensor for group in model.groups for _, tensor in model.parameters(group)]
+        anywhere = self._ranks.any([id(tensor) in here for tensor in tensors])
+        missing = [tensor for tensor in compress(tensors, anywhere) if id(tensor) not in here]
+        joined: Tensor = _WithZeros.apply(loss, *missing) if missing else loss  # type: ignore[no-untyped-call]
+        return joined
+
     def _locals(self) -> list[Tensor]:
         return [_local(parameter) for parameter in self.parameters]
 
@@ -243,6 +256,19 @@ class Shards:
 
         with model.announcing(before_gathering, before_reducing):
             yield
+
+
+class _WithZeros(torch.autograd.Function):
+    """Gives tensors a gradient of zero without reading them: FSDP2 may have freed their memory."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.zeros = [tensor.new_zeros(()).expand(tensor.shape) for tensor in tensors]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient, *ctx.zeros
 
 
 def _local(tensor: Any) -> Tensor:

@@ -135,7 +135,8 @@ class Ranks:
             return (
                 "With FSDP2 the ranks' losses must come through the same sharded modules, in one "
                 "order, but they do not. Run the model on every rank, and let task heads be "
-                "sharded with the root module and not each by itself."
+                "sharded with the root module and not each by itself. A rank without objectives "
+                "passes an empty slice of the model's output, `output[:0]`."
             )
         self._have_stopped = False
         return None

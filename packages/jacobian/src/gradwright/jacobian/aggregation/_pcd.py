@@ -50,7 +50,8 @@ class PCD(Remembering, GramianAggregator):
         self.tau, self.beta, self.eps = tau, beta, eps
 
     def check_rows(self, m: int) -> None:
-        self._keep_order("PCD's priority", "Keep one order, with None for the absent.")
+        if self._names and self._names.every[:1] != self._order[:1]:
+            self._keep_order("PCD's priority", "Keep it first, with None if it is absent.")
         self._taus(m)
 
     def _taus(self, m: int) -> Tensor:
