@@ -66,10 +66,23 @@ def test_shared_scalars(name, model):
 
 
 def test_a_parameter_that_only_the_penalty_uses_and_one_that_is_dense(model):
-    idle, floor = nn.Parameter(torch.randn(7)), nn.Parameter(torch.randn(3))
-    y = model(torch.randn(B, 5)).maximum(floor)
+    idle, floor = nn.Parameter(torch.randn(7)), nn.Parameter(torch.randn(4, 3))
+    y = torch.cdist(model(torch.randn(B, 5)), floor)
     losses = per_sample(y) + idle.sin().sum() * floor.norm()
     assert assert_exact(losses, [idle, floor, *model.parameters()]) == {"dense", "factors", "rows"}
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [decay, lambda model: nn.utils.parameters_to_vector(model.parameters()).norm()],
+    ids=["sum", "vector"],
+)
+def test_a_penalty_as_an_objective_of_its_own_leaves_the_others_in_factors(penalty, model):
+    losses = [per_sample(model(torch.randn(B, 5))), penalty(model)]
+    assert assert_proved(losses, model.parameters()) == {"factors", "rows"}
+    with counting_passes() as passes:
+        jacobian.gramian(losses)
+    assert len(passes) == 1
 
 
 def test_an_opaque_trunk_is_measured_beside_the_penalty(model):

@@ -60,10 +60,10 @@ def test_each_cause_has_its_own_warning():
 
     def step():
         y = F.batch_norm(layer(torch.randn(12, 8)), None, None, training=True)
-        jacobian.gramian(per_sample(y[:, None].maximum(floor)))
+        jacobian.gramian(per_sample(torch.cdist(y, floor)))
 
     first, second = sorted(str(w.message) for w in warned(step))
-    assert "no fast rule for how maximum uses it" in first
+    assert "no fast rule for how cdist uses it" in first
     assert "BatchNorm" in second
 
 
@@ -73,6 +73,23 @@ def test_each_cause_has_its_own_warning():
 def test_few_objectives_a_small_share_and_the_loop_are_quiet(m, width, method):
     model = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.Linear(8, width))
     assert not warned(lambda: jacobian.gramian(per_sample(model(torch.randn(m, 2))), method=method))
+
+
+def test_a_small_share_is_named_if_its_passes_cross_a_deep_model():
+    model = nn.Sequential(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Linear(4, 30))
+    model += nn.Sequential(nn.Linear(30, 30), nn.Linear(30, 30))
+    (warning,) = warned(lambda: jacobian.gramian(per_sample(model(torch.randn(12, 2)))))
+    assert "Under 1% of the parameters take 12 backward passes" in str(warning.message)
+
+
+def test_rows_that_are_pushed_through_layers_are_named():
+    classes = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+
+    def step():
+        jacobian.gramian(per_sample(torch.randn(12, 5, 8) * classes(torch.randn(5, 8))))
+
+    (warning,) = warned(step)
+    assert "100% of the parameters take 12 backward passes" in str(warning.message)
 
 
 @pytest.mark.parametrize(

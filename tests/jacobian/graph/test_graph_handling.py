@@ -122,7 +122,7 @@ def test_a_batched_pass_that_is_silently_wrong_is_caught(model):
 
 def test_finite_float16_rows_whose_sum_overflows():
     weight = nn.Parameter(torch.ones(1).half())
-    jacobian.aggregate_backward(2048 * weight.maximum(torch.zeros(64).half()), Mean())
+    jacobian.aggregate_backward(2048 * nn.functional.pad(weight, (0, 63)).cumsum(0), Mean())
     assert weight.grad.item() == 2048
 
 

@@ -176,6 +176,7 @@ EXAMPLES = {
     "ScatterBackward1": lambda x: x.scatter(1, places(N, 1, N), 2),
     "ScatterAddBackward0": lambda x: x.scatter_add(1, places(N, N, N), x.cos()),
     "ScatterReduceBackward0": lambda x: x.scatter_reduce(1, places(N, N, N), x.cos(), "amax"),
+    "IndexReduceBackward0": lambda x: x.index_reduce(1, places(N), x.cos(), "mean"),
     "EmbeddingBackward0": lambda x: (
         x * F.embedding(places(N, N), torch.rand(N, N).requires_grad_())
     ),
@@ -289,6 +290,7 @@ def node_names(tensor):
     return {node.name() for node in nodes}
 
 
+@pytest.mark.filterwarnings("ignore:index_reduce")
 @pytest.mark.parametrize("reader", ["python"], indirect=True)
 @pytest.mark.parametrize("names", CASES)
 def test_entry(names, device):

@@ -372,3 +372,43 @@ def test_a_flux_that_cancels_in_the_sum_does_not_hide_behind_a_large_weight():
         residuals[source - 1] += y[source, 1]
         residuals[source - 2] -= y[source, 1]
         assert "dense" in assert_exact(residuals, model.parameters(), 1e-5)
+
+
+def test_a_shallow_network_below_a_pooling_matrix_is_measured_and_not_pushed():
+    model, pool = mlp(3, 16, 16), F.one_hot(torch.arange(36) % 12).T.double()
+    losses = per_sample(pool @ model(torch.randn(36, 3)))
+    assert assert_exact(losses, model.parameters()) <= {"factors", "rows"}
+
+
+class Auxiliary(torch.autograd.Function):
+    """Adds the gradient of a balancing loss to every pass that comes by."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return cotangent, torch.ones(())
+
+
+def test_a_function_that_adds_to_zeros_acts_only_in_the_rows_that_reach_it():
+    model = mlp(3, 4, 2)
+    outputs = [model(torch.randn(2, 3)) for _ in range(12)]
+    assert_exact([Auxiliary.apply(y, y.square().mean()).sum() for y in outputs], model.parameters())
+
+
+@pytest.mark.parametrize("hook", [lambda g: g + 1, lambda g: g / g.norm()])
+def test_a_hook_on_one_head_stays_out_of_the_other_heads_rows(hook):
+    heads = nn.ModuleList([nn.Linear(3, 1), nn.Linear(3, 1)])
+    heads[0].weight.register_hook(hook)
+    outputs = [head(torch.randn(6, 3)) for head in heads]
+    assert assert_exact(outputs, heads.parameters()) <= FAST
+
+
+def test_a_hook_on_an_expert_without_tokens_still_runs():
+    busy, idle, nobody = nn.Linear(3, 2), nn.Linear(3, 2), torch.zeros(12, dtype=torch.bool)
+    idle.weight.register_hook(lambda g: g + 1)
+    x = torch.randn(12, 3)
+    losses = per_sample(busy(x).index_put((nobody,), idle(x[nobody])))
+    assert assert_exact(losses, [*busy.parameters(), *idle.parameters()]) <= FAST

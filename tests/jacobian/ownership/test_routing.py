@@ -27,6 +27,10 @@ def one_hot(domain):
 
 
 GROUPINGS = {
+    "vector times one-hot": lambda each, d: each @ one_hot(d).T,
+    "one-hot times column": lambda each, d: one_hot(d) @ each[:, None],
+    "einsum": lambda each, d: torch.einsum("n,kn->k", each, one_hot(d)),
+    "scatter_reduce": lambda each, d: torch.zeros(4).scatter_reduce(0, d, each, "mean"),
     "mask as index": lambda each, d: [each[d == k].mean() for k in range(4)],
     "stacked": lambda each, d: torch.stack([each[d == k].sum() for k in range(4)]),
     "masked_select": lambda each, d: [each.masked_select(d == k).sum() for k in range(4)],

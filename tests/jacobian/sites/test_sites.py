@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian
 from gradwright.jacobian import sites
@@ -194,15 +195,50 @@ def test_channels_last_parameters_get_gradients_with_their_strides(finish):
     [
         lambda w: F.embedding(indices(BATCH, 3), w, scale_grad_by_freq=True),
         lambda w: torch.randn(BATCH, 6).relu().to_sparse() @ w,
-        lambda w: w[indices(BATCH), indices(BATCH) % 5],
-        lambda w: torch.maximum(torch.randn(BATCH, 6, 5), w),
+        lambda w: torch.cdist(torch.randn(BATCH, 5), w),
     ],
-    ids=["scaled by frequency", "sparse activation", "two indices", "no rule"],
+    ids=["scaled by frequency", "sparse activation", "no rule"],
 )
 @pytest.mark.real_device
 def test_what_no_rule_covers_is_dense(function):
     weight = nn.Parameter(torch.randn(6, 5))
     assert assert_exact(per_sample(function(weight)), [weight]) == {"dense"}
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: w[indices(BATCH, 3), indices(BATCH, 3)],
+        lambda w: w[:, indices(BATCH)].T,
+        lambda w: w[:, indices(6)],
+        lambda w: w[torch.arange(6) != 2],
+        lambda w: w.index_select(-1, indices(BATCH)).T,
+        lambda w: torch.randn(BATCH, 6, 6).clamp(w, w[0] + 1),
+        lambda w: torch.rand(BATCH, 6, 6) ** w,
+        lambda w: w.atan2(torch.rand(BATCH, 1, 6)),
+        lambda w: checkpoint(
+            lambda x: w.maximum(x * w), torch.rand(BATCH, 6, 6), use_reentrant=False
+        ),
+    ],
+)
+def test_any_index_and_any_elementwise_op(function, finish):
+    weight = nn.Parameter(torch.randn(6, 6))
+    assert assert_exact(finish(per_sample(function(weight))), [weight]) <= FAST
+
+
+def test_tokens_of_a_sample_that_goes_alone():
+    token, position = nn.Parameter(torch.randn(1, 3)), nn.Parameter(torch.randn(9, 3))
+    sequences = [torch.cat([token, torch.randn(n, 3)]) + position[: n + 1] for n in range(9)]
+    assert_proved([x.sin().sum() for x in sequences], [token, position])
+
+
+@pytest.mark.parametrize("product", [torch.baddbmm, lambda b, x, w: (w @ x.mT).mT + b])
+def test_each_expert_of_a_batched_product_has_owners_of_its_own(product, finish):
+    stack, bias = nn.Parameter(torch.randn(3, 20, 20) / 5), nn.Parameter(torch.randn(3, 1, 20))
+    chosen = torch.rand(3, 24).topk(5).indices
+    out = product(bias, torch.randn(24, 20)[chosen], stack).flatten(0, 1)
+    losses = finish(per_sample(torch.ones(24, 20).index_add(0, chosen.flatten(), out).view(12, -1)))
+    assert assert_exact(losses, [stack, bias]) == {"factors", "rows"}
 
 
 @pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])

@@ -335,6 +335,18 @@ def one_recomputation() -> contextlib.AbstractContextManager[Any]:
     return torch.utils.checkpoint.GraphExecGroup()
 
 
+def apply_node(node: Node, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    """Run the formula of a built-in node alone: no hook runs, and broadcasts are not summed."""
+    C: Any = torch._C
+    group = C._get_graph_exec_group()
+    try:
+        C._set_graph_exec_group(None)  # Within a group, a checkpointed tensor unpacks only once.
+        gradients = node(cotangent)  # type: ignore[operator]
+    finally:
+        C._set_graph_exec_group(group)
+    return gradients if isinstance(gradients, tuple) else (gradients,)
+
+
 def release_saved_tensors(nodes: Iterable[Node]) -> None:
     """Drop what `nodes` saved, as a backward pass without `retain_graph` would have."""
     for node in nodes:

@@ -61,7 +61,7 @@ def cause_of(graph: Graph, analysis: Analysis, ownership: Ownership, position: i
             node, name = slot[0], structure.names[slot[0]]
             if node in ownership.cut_off or any(slot in owners for owners in ownership.owners):
                 continue
-            if slot in candidates.slots:
+            if slot in candidates.slots and slot not in candidates.undivided:
                 if slot in mixed or graph.hooked:
                     return _why_mixed(graph, _unmasked(graph, node, mixed.get(slot)))
             elif node in candidates.declined:

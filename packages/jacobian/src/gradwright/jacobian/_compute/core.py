@@ -24,8 +24,9 @@ from .notices import SlowJacobianWarning, warn_once
 
 Method = Literal["auto", "loop"]
 
-# The shares of the parameters from which dense rows, and then one cause of them, are worth a word.
+# Slow rows are worth a word from this share of the parameters, and a cause from that share of them.
 _LARGE_SHARE, _NOTABLE_SHARE = 0.2, 0.02
+_FEW_LAYERS = 2
 
 
 class Differentiation(NamedTuple):
@@ -59,13 +60,13 @@ class Differentiation(NamedTuple):
 
     def dense_chunks(self) -> Iterator[Chunk]:
         """Yield the rows of the remaining inputs, a few at a time."""
-        if not self.remaining:
-            return iter(())
         structure, m = self.request.graph.structure, self.objectives.count
-        passes = Passes(self.request, list(self.remaining.values()))
-        batch = 1
         if self.method == "auto" and m > FEW:
             self._warn()
+        if not self.remaining:
+            return iter(())
+        passes = Passes(self.request, list(self.remaining.values()))
+        batch = 1
         if self.method == "auto" and (self.chunk_size is not None or m > FEW):
             inputs = [self.request.inputs[at] for at in self.remaining]
             nodes = passes.running.union(structure.root_nodes)
@@ -74,7 +75,7 @@ class Differentiation(NamedTuple):
         def seeds(start: int, stop: int) -> Seeds:
             return [(structure.roots[at], s) for at, s in self.objectives.row_seeds(start, stop)]
 
-        return row_chunks(passes, seeds, m, batch, verify=True)
+        return row_chunks(passes, seeds, m, batch, verify=True, apart=len(structure.roots) > 1)
 
     def why_dense(self, position: int) -> Cause:
         if self.method == "loop":
@@ -86,18 +87,31 @@ class Differentiation(NamedTuple):
         )
 
     def _warn(self) -> None:
-        inputs = self.request.inputs
-        sizes = {at: x.numel() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
-        total, slow = sum(sizes.values()), [at for at in self.remaining if at in sizes]
-        if sum(sizes[at] for at in slow) <= _LARGE_SHARE * total:
+        inputs, cuts = self.request.inputs, self.fast.ownership.cuts if self.fast else {}
+        slow = {*self.remaining, *(at for at, cut in cuts.items() if cut.has_layers)}
+        if not (slow := {at for at in slow if isinstance(inputs[at], nn.Parameter)}):
             return
+        sizes = {at: x.numel() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+        total, size = sum(sizes.values()), sum(sizes[at] for at in slow)
+        if size <= _LARGE_SHARE * total:
+            # However few they are, their passes may have to go through most of a deep model.
+            ends = tuple(node for at, (node, _) in self.remaining.items() if at in slow)
+            running = self.request.graph.structure.above(ends)
+            crossed = [
+                at
+                for at in sizes.keys() & cuts.keys()
+                if inputs[at].ndim > 1 and any(node in running for node, _ in cuts[at].slots)
+            ]
+            if len(crossed) <= _FEW_LAYERS or 2 * sum(sizes[at] for at in crossed) <= total:
+                return
         causes: dict[Cause, list[int]] = {}
-        for at in slow:
+        for at in sorted(slow):
             causes.setdefault(self.why_dense(at), []).append(at)
         for cause, positions in causes.items():
-            if (share := sum(sizes[at] for at in positions) / total) >= _NOTABLE_SHARE:
+            if (part := sum(sizes[at] for at in positions)) > _NOTABLE_SHARE * size:
+                share = f"{part / total:.0%}" if 100 * part >= total else "Under 1%"
                 message = (
-                    f"{share:.0%} of the parameters take {self.objectives.count} backward passes, "
+                    f"{share} of the parameters take {self.objectives.count} backward passes, "
                     f"one for each objective, because {cause}. `gradwright.jacobian.explain` "
                     "lists them."
                 )

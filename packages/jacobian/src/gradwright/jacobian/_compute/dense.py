@@ -25,21 +25,29 @@ _SMALL_NODE, _SMALL_CONVOLUTION = 2**14, 2**10
 
 
 def row_chunks(
-    passes: Passes, seeds: RowSeeds, m: int, batch: int, *, verify: bool = False
+    passes: Passes,
+    seeds: RowSeeds,
+    m: int,
+    batch: int,
+    *,
+    verify: bool = False,
+    apart: bool = False,
 ) -> Iterator[Chunk]:
     """Yield all `m` rows, at most `batch` at a time.
 
     With `verify`, one batched row is compared with an ordinary pass, since vmap can be wrong.
+    `apart` says that rows may begin at different edges. A batch then sends zeros where a row's own
+    pass would not go, which serves only if nothing comes of them.
     """
     start = 0
     while start < m:
         # The first row goes alone, so that an error of the user's is never taken for one of vmap's.
         stop = min(m, start + (batch if start else 1))
         starts = seeds(start, stop)
-        if stop - start == 1:
+        if stop - start == 1 or not starts:
             row = one_row(passes, [(edge, rows[0]) for edge, rows in starts])
             yield slice(start, stop), [None if part is None else part[None] for part in row]
-        elif (rows := _batch_of_rows(passes, starts)) is not None and (
+        elif (rows := _batch_of_rows(passes, starts, apart)) is not None and (
             not verify
             or agree(
                 [None if part is None else part[-1] for part in rows],
@@ -57,9 +65,14 @@ def row_chunks(
 def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return `[m, *input.shape]` for each input, in memory of its own."""
     stacked = [torch.empty(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+    cleared = set()  # A task's head has zeros in all rows but one, which one call should write.
     for rows, parts in chunks:
-        for target, part in zip(stacked, parts, strict=True):
-            target[rows] = 0 if part is None else part
+        for at, (target, part) in enumerate(zip(stacked, parts, strict=True)):
+            if part is not None:
+                target[rows] = part
+            elif at not in cleared:
+                target[rows.start :] = 0
+                cleared.add(at)
     return stacked
 
 
@@ -103,7 +116,7 @@ def agree(ours: Sequence[Tensor | None], true: Sequence[Tensor | None]) -> bool:
     return bool(errors.max() <= sizes.max())
 
 
-def _batch_of_rows(passes: Passes, seeds: Seeds) -> list[Tensor | None] | None:
+def _batch_of_rows(passes: Passes, seeds: Seeds, apart: bool) -> list[Tensor | None] | None:
     """Return the rows, or None if the graph cannot be batched. The loop then tells the truth."""
     edges, count = [edge for edge, _ in seeds], 0
 
@@ -116,6 +129,13 @@ def _batch_of_rows(passes: Passes, seeds: Seeds) -> list[Tensor | None] | None:
         return None
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="There is a performance drop")
-        parts = torch.vmap(defined_parts)(*(rows for _, rows in seeds))
+        batch = [rows for _, rows in seeds]
+        if apart:
+            batch = [torch.cat([torch.zeros_like(rows[:1]), rows]) for rows in batch]
+        parts = torch.vmap(defined_parts)(*batch)
+        if apart:
+            if not agree([part[0] for part in parts.values()], [None] * len(parts)):
+                return None
+            parts = {at: part[1:] for at, part in parts.items()}
         return [parts.get(at) for at in range(count)]
     return None

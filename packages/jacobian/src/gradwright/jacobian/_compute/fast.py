@@ -85,8 +85,8 @@ def fast_part(
         inputs = [request.inputs[at] for at in positions]
         require_room(m, inputs, "The Jacobian behind a computed weight", DENSE_REMEDY)
         part.paths.update(dict.fromkeys(positions, "pushed"))
-        if pushed := stretch.pushed(request, ownership, positions, read.terms, m, chunk_size):
-            part.rows.update(zip(positions, map(DenseRows, pushed), strict=True))
+        pushed = stretch.pushed(request, objectives, ownership, positions, read.terms, chunk_size)
+        part.rows.update(zip(positions, map(DenseRows, pushed), strict=True))
     if shared:
         shares, gradients = shared
         part.rows.update(
@@ -125,7 +125,7 @@ def _out_of_turn(request: Request, objectives: Objectives, part: FastPart) -> li
     A push runs them apart from everything above the cut, so what they read there would be stale.
     """
     graph, cuts = request.graph, part.ownership.cuts
-    pushed = [at for at, path in part.paths.items() if path == "pushed" and at in part.rows]
+    pushed = [at for at, path in part.paths.items() if path == "pushed"]
     hooked = [at for at in pushed if stretch.is_hooked(request, at, cuts[at])]
     low = {node for cut in cuts.values() for node in cut.stretch}.union(graph.structure.leaves)
     if hooked and not graph.hooked <= low:

@@ -1,5 +1,6 @@
 """Applying the site rules to the cotangents of a survey."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,12 +11,15 @@ from .._graph.graph import Graph
 from .._graph.ops import OPS
 from .._graph.site import Site
 from .._graph.structure import Slot
+from .._linalg.memory import free_bytes
 from .._linalg.outer import Outer
 from .._linalg.rows import Term
 from .._ownership.analysis import Ownership
-from .._ownership.arrangement import arrangements
-from .._ownership.cuts import UnitsByOutput, units_of
+from .._ownership.arrangement import arrangements, stacked_arrangements
+from .._ownership.cuts import UnitsByOutput, undivided, units_of
 from .._ownership.survey import Survey
+
+_MUCH, _BYTES_EACH = 2**24, 32  # elements, and the room that each needs while a rule runs
 
 
 class SiteRows(NamedTuple):
@@ -54,7 +58,8 @@ def _read(
 ) -> list[Term]:
     structure = graph.structure
     name = structure.names[slot[0]]
-    use = (rule := OPS[name].rule) and rule(site, slot[1])
+    rule = undivided if slot in ownership.candidates.undivided else OPS[name].rule
+    use = rule and rule(site, slot[1])
     if use is None or units_of(structure, slot[0], use) != units:
         structure.analyses.clear()
         raise private.UnreadableNodeError(f"the rule for {name} has changed its units")
@@ -63,17 +68,23 @@ def _read(
 
     owners = [(ownership.groups[at].members, ownership.owners[at][slot]) for at in reached]
     first = units[0]
-    key = first, *reached, *[(run, t if isinstance(t, range) else id(t)) for _, (run, t) in owners]
+    tables = [(run, t if isinstance(t, range) else id(t)) for _, (run, t) in owners]
+    key = first, use.stacked, *reached, *tables
     if use.blocks is not None:
         found = arrangements(first, owners, m, use.blocks())
     elif (known := ownership.arranged.get(key)) is not None:
         found = known
     else:
-        found = ownership.arranged[key] = arrangements(first, owners, m)
+        arranger = stacked_arrangements if use.stacked else arrangements
+        found = ownership.arranged[key] = arranger(first, owners, m)
 
     tensors = [use.derive(cotangents[at]) if use.derive else cotangents[at][0] for at in reached]
     if use.view is not None:
         tensors = [tensor.reshape(first.view) for tensor in tensors]
+    # With blocks, an objective is padded in every block that it does not use.
+    padding = sum(each.gaps for each in found) * math.prod(first.view) // first.number
+    if padding > _MUCH and _BYTES_EACH * padding > (free_bytes(tensors[0].device) or math.inf):
+        raise private.UnreadableNodeError("sorting its samples by objective needs too much memory")
     terms, input_shape = [], structure.shape(structure.edge_in(slot))
     for arrange in found:
         rows = use.rows(arrange.cotangent(tensors), arrange)

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from .. import _torch_private as private
 from .._graph.hooks import Seeds, look_for_hooks
+from .._graph.objectives import Objectives
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge, Shape, Slot
-from .._linalg.composite import Region, RegionRows
-from .._linalg.rows import Rows, Term, add_terms
+from .._linalg.composite import Region, RegionRows, SharedRows
+from .._linalg.products import indices_on
+from .._linalg.rows import DenseRows, Rows, Term, add_terms
 from .._ownership.analysis import Ownership
 from .._ownership.cuts import Cut
 from .dense import batch_size, row_chunks, stack_chunks
@@ -51,40 +53,58 @@ def rearranged(cut: Cut, terms: Terms, shape: Shape, m: int) -> Rows | None:
                 rows = move.backward(rows)
             regions.setdefault(region, []).append(Term(members, rows))
     if None in regions or not regions:
-        return add_terms(regions[None], m) if regions else None
-    return RegionRows(
-        shape, {region: add_terms(own, m) for region, own in regions.items() if region}
-    )
+        return _summed(regions[None], m) if regions else None
+    return RegionRows(shape, {region: _summed(own, m) for region, own in regions.items() if region})
+
+
+def _summed(terms: list[Term], m: int) -> Rows:
+    """Keep the whole rows of a few objectives, such as a penalty's, beside the others' factors."""
+    whole = [(owners, rows) for owners, rows in terms if owners and isinstance(rows, Tensor)]
+    owners = [owner for members, _ in whole for owner in members]
+    if not 0 < len(owners) <= m // 4 or len(whole) == len(terms):
+        return add_terms(terms, m)
+    own = add_terms([t for t in terms if not (t.members and isinstance(t.rows, Tensor))], m)
+    if isinstance(own, DenseRows):
+        return add_terms([Term(None, own.rows), *(Term(*term) for term in whole)], m)
+    gradients = torch.cat([rows.to(own.device) for _, rows in whole])
+    shares = torch.arange(m, device=own.device)[:, None] == indices_on(own.device, owners)
+    return SharedRows(own, shares.to(gradients.dtype), gradients)
 
 
 def pushed(
     request: Request,
+    objectives: Objectives,
     ownership: Ownership,
     positions: Sequence[int],
     terms: Terms,
-    m: int,
     batch: int | None,
-) -> list[Tensor] | None:
+) -> list[Tensor]:
     """Form the rows at the cut that these inputs share, and let autograd carry them down."""
     structure, inputs = request.graph.structure, [request.inputs[at] for at in positions]
     by_edge: dict[Edge, list[Term]] = {}
+    reach: dict[Edge, int] = {}
     for slot in ownership.cuts[positions[0]].slots:
-        if terms.get(slot):
-            by_edge.setdefault(structure.edge_in(slot), []).extend(terms[slot])
-    if not by_edge:
-        return None
-    rows = {edge: add_terms(found, m) for edge, found in by_edge.items()}
+        by_edge.setdefault(edge := structure.edge_in(slot), []).extend(terms.get(slot, ()))
+        reach[edge] = reach.get(edge, 0) | structure.reached_from[slot[0]]
+    m = objectives.count
+    rows = {edge: add_terms(found, m) for edge, found in by_edge.items() if found}
+
+    def seed(edge: Edge, start: int, stop: int) -> Tensor:
+        dtype = structure.dtype(edge)
+        if edge not in rows:
+            return inputs[0].new_zeros(stop - start, *structure.shape(edge), dtype=dtype)
+        # Copied, because a hook may work in place, and a rule may have returned a view.
+        return rows[edge][start:stop].dense().to(dtype, copy=True)
 
     def seeds(start: int, stop: int) -> Seeds:
-        # Copied, because a hook may work in place, and a rule may have returned a view.
-        return [
-            (edge, block[start:stop].dense().to(structure.dtype(edge), copy=True))
-            for edge, block in rows.items()
-        ]
+        """Start where the rows' own passes arrive, if only with zeros: a hook may add to those."""
+        outputs = sum(1 << at for at in objectives.involved(start, stop))
+        return [(edge, seed(edge, start, stop)) for edge, bits in reach.items() if bits & outputs]
 
     passes = Passes(request, leaf_edges(ownership, positions), ownership.shared)
-    size = batch_size(structure, inputs, structure.below(rows), batch)
-    return stack_chunks(row_chunks(passes, seeds, m, size), m, inputs)
+    size = batch_size(structure, inputs, structure.below(reach), batch)
+    apart = any(bits.bit_count() < len(structure.roots) for bits in reach.values())
+    return stack_chunks(row_chunks(passes, seeds, m, size, apart=apart), m, inputs)
 
 
 def leaf_edges(ownership: Ownership, positions: Collection[int]) -> list[Edge]:

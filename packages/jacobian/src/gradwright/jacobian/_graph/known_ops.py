@@ -63,11 +63,11 @@ OPS.add(
 )
 OPS.add(
     """
-    IndexAddBackward0 IndexCopyBackward0 ScatterBackward0 ScatterBackward1 ScatterAddBackward0
+    IndexAddBackward0 IndexCopyBackward0 IndexReduceBackward0 ScatterBackward0 ScatterBackward1
+    ScatterAddBackward0 ScatterReduceBackward0
     """,
     Op(per_slot(aligned, all_but("dim")), routes.put_at, reads_data=True),
 )
-OPS.add("ScatterReduceBackward0", Op(all_but("dim")))
 OPS.add("IndexFillBackward0", Op(aligned))
 OPS.add("IndexPutBackward0", Op(per_slot(aligned), routes.index_put, reads_data=True))
 OPS.add("MaskedSelectBackward0", Op(route=routes.masked_select, reads_data=True))
@@ -85,26 +85,23 @@ OPS.add("DotBackward0", Op(route=routes.weighted_sums("tensor", "self"), reads_d
 OPS.add(
     """
     AbsBackward0 AcosBackward0 AcoshBackward0 AddBackward1 AsinBackward0 AsinhBackward0
-    AtanBackward0 Atan2Backward0 AtanhBackward0 BinaryCrossEntropyBackward0
-    BinaryCrossEntropyWithLogitsBackward0 CeilBackward0 CeluBackward0 CeluBackward1 ClampBackward0
-    ClampBackward1 ClampMaxBackward0 ClampMaxBackward1 ClampMinBackward0 ClampMinBackward1
-    ComplexBackward0 ConjBackward0 CopysignBackward0 CosBackward0 CoshBackward0 Deg2RadBackward0
-    DigammaBackward0 DivBackward1 EluBackward0 EluBackward1 EluBackwardBackward0 ErfBackward0
-    ErfcBackward0 ErfinvBackward0 ExpBackward0 Exp2Backward0 Expm1Backward0 FloorBackward0
-    FmaxBackward0 FminBackward0 FmodBackward0 FmodBackward1 FracBackward0 GeluBackward0
-    GeluBackwardBackward0 HardshrinkBackward0 HardsigmoidBackward0 HardswishBackward0
-    HardtanhBackward0 HardtanhBackwardBackward0 HuberLossBackward0 HypotBackward0
+    AtanBackward0 AtanhBackward0 BinaryCrossEntropyBackward0 BinaryCrossEntropyWithLogitsBackward0
+    CeilBackward0 CeluBackward0 CeluBackward1 ClampBackward1 ClampMaxBackward0 ClampMinBackward0
+    ComplexBackward0 ConjBackward0 CosBackward0 CoshBackward0 Deg2RadBackward0 DigammaBackward0
+    DivBackward1 EluBackward0 EluBackward1 EluBackwardBackward0 ErfBackward0 ErfcBackward0
+    ErfinvBackward0 ExpBackward0 Exp2Backward0 Expm1Backward0 FloorBackward0 FmodBackward0
+    FracBackward0 GeluBackward0 GeluBackwardBackward0 HardshrinkBackward0 HardsigmoidBackward0
+    HardswishBackward0 HardtanhBackward0 HardtanhBackwardBackward0 HuberLossBackward0
     LeakyReluBackward0 LeakyReluBackward1 LeakyReluBackwardBackward0 LgammaBackward0 LogBackward0
-    Log10Backward0 Log1PBackward0 Log2Backward0 LogaddexpBackward0 LogitBackward0
-    LogSigmoidBackward0 MaximumBackward0 MinimumBackward0 MishBackward0 MseLossBackward0
-    MulBackward1 NanToNumBackward0 NativeDropoutBackward0 NegBackward0 PolarBackward0 PowBackward0
-    PowBackward1 PowBackward2 Rad2DegBackward0 ReciprocalBackward0 ReluBackward0 RemainderBackward0
-    RemainderBackward1 RoundBackward0 RsqrtBackward0 RsubBackward0 RsubBackward1 SgnBackward0
-    SigmoidBackward0 SigmoidBackwardBackward0 SignBackward0 SiluBackward0 SinBackward0
-    SincBackward0 SinhBackward0 SmoothL1LossBackward0 SoftMarginLossBackward0 SoftplusBackward0
-    SoftplusBackwardBackward0 SoftshrinkBackward0 SpecialEntrBackward0 SqrtBackward0 SubBackward1
-    TanBackward0 TanhBackward0 TanhBackwardBackward0 ThresholdBackward0 ThresholdBackward1
-    ThresholdBackwardBackward0 TrilBackward0 TriuBackward0 TruncBackward0 XlogyBackward0
+    Log10Backward0 Log1PBackward0 Log2Backward0 LogitBackward0 LogSigmoidBackward0 MishBackward0
+    MseLossBackward0 MulBackward1 NanToNumBackward0 NativeDropoutBackward0 NegBackward0
+    PolarBackward0 PowBackward0 PowBackward2 Rad2DegBackward0 ReciprocalBackward0 ReluBackward0
+    RemainderBackward0 RoundBackward0 RsqrtBackward0 RsubBackward1 SgnBackward0 SigmoidBackward0
+    SigmoidBackwardBackward0 SignBackward0 SiluBackward0 SinBackward0 SincBackward0 SinhBackward0
+    SmoothL1LossBackward0 SoftMarginLossBackward0 SoftplusBackward0 SoftplusBackwardBackward0
+    SoftshrinkBackward0 SpecialEntrBackward0 SqrtBackward0 SubBackward1 TanBackward0 TanhBackward0
+    TanhBackwardBackward0 ThresholdBackward0 ThresholdBackward1 ThresholdBackwardBackward0
+    TrilBackward0 TriuBackward0 TruncBackward0
     """,
     Op(aligned, mixes=True),
 )

@@ -38,17 +38,24 @@ class Objectives:
         self._starts = [0, *accumulate(output.numel() for output in outputs)]
         self.count = self._starts[-1] if cotangents is None else len(cotangents[0])
 
+    def involved(self, start: int, stop: int) -> Sequence[int]:
+        """Return the positions of the outputs at which the passes of these rows begin."""
+        if self.cotangents is not None:
+            return range(len(self.outputs))
+        first = bisect.bisect_right(self._starts, start) - 1
+        positions = range(first, bisect.bisect_left(self._starts, stop))
+        return [at for at in positions if self._starts[at] < self._starts[at + 1]]
+
     def row_seeds(self, start: int, stop: int) -> list[tuple[int, Tensor]]:
         """Return seeds `[stop - start, *output.shape]`, each with the position of its output."""
         if self.cotangents is not None:
             return [(position, rows[start:stop]) for position, rows in enumerate(self.cotangents)]
         seeds = []
-        first = bisect.bisect_right(self._starts, start) - 1
-        for position in range(first, bisect.bisect_left(self._starts, stop)):
-            if size := (output := self.outputs[position]).numel():
-                rows = output.new_zeros(stop - start, size)
-                rows.diagonal(start - self._starts[position]).fill_(1)
-                seeds.append((position, rows.view(stop - start, *output.shape)))
+        for position in self.involved(start, stop):
+            output = self.outputs[position]
+            rows = output.new_zeros(stop - start, output.numel())
+            rows.diagonal(start - self._starts[position]).fill_(1)
+            seeds.append((position, rows.view(stop - start, *output.shape)))
         return seeds
 
     def group_seeds(self, group: Group, weights: Tensor | None = None) -> list[tuple[int, Tensor]]:

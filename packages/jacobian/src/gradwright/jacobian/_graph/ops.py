@@ -30,6 +30,8 @@ class Use:
             that is arranged for `rows`. It has the units in `dims`, and keeps them apart.
         blocks: Returns a number of blocks G, and on the CPU the block of each unit, or G for
             none. Arranged tensors are then `[m, T, G, *other dimensions]`.
+        stacked: Whether the first of `dims` is 0 and numbers such blocks, as it does the experts of
+            a batched product.
     """
 
     dims: Sequence[int]
@@ -38,6 +40,7 @@ class Use:
     other_outputs: Mapping[int, Sequence[int]] | None = field(default=None, kw_only=True)
     derive: Callable[[Mapping[int, Tensor]], Tensor] | None = field(default=None, kw_only=True)
     blocks: Callable[[], tuple[int, Tensor]] | None = field(default=None, kw_only=True)
+    stacked: bool = field(default=False, kw_only=True)
 
 
 Rule = Callable[[Site, int], Use | None]
@@ -65,6 +68,7 @@ class Op:
         moves: How it rearranges one input, if that is all that it does. The rows of a weight stay
             in factors through such a node. A reshape needs no passage.
         rule: How to get the rows of its inputs.
+        routes_if: Tells from the structure alone whether `route` can be of any use.
         reads_data: Whether `route` reads indices or masks, which change from step to step.
         mixes: Whether it surely mixes the dimensions that do not pass. A matrix product does not,
             since zeros in the data may keep samples apart, and so measuring is worth a try.
@@ -77,6 +81,7 @@ class Op:
     window: Callable[[Link], tuple[int, range]] | None = None
     moves: Literal["reshape", "copy", "permute", "slice"] | None = None
     rule: Rule | None = None
+    routes_if: Callable[[Link], bool] | None = None
     reads_data: bool = False
     mixes: bool = False
     every_output: bool = False
@@ -110,3 +115,12 @@ class Table:
 
 
 OPS = Table()
+
+
+def is_weight(site: Site, slot: int) -> bool:
+    """Tell whether the input in `slot` is a leaf, or only rearranges one."""
+    structure = site._structure
+    node = structure.edge_in((site._number, slot))[0]
+    while OPS[structure.names[node]].moves:
+        node = structure.edge_in((node, 0))[0]
+    return not structure.inputs[node]

@@ -206,6 +206,16 @@ def weighted_sums(*names: str) -> Route:
     return lambda link, grid: by_weights(link, grid[..., None])
 
 
+def sums_a_vector(link: Link) -> bool:
+    """Tell whether a constant matrix meets one row or column, as in `losses @ one_hot`."""
+    return link.input_shape[link.slot - 2] == 1 and not link.site.needs_grad(1 - link.slot)
+
+
+def vector_sums(link: Link, grid: Tensor) -> Tensor | None:
+    """For a matrix product that `sums_a_vector`."""
+    return masked(lambda link: link.site.saved(("mat2", "self")[link.slot]).mT)(link, grid.mT)
+
+
 def _unbroadcast(grid: Tensor, link: Link) -> Tensor:
     shape = link.input_shape
     dims = range(len(shape) - grid.ndim, len(shape))

@@ -77,6 +77,15 @@ class Site:
         self._saved[name] = value
         return value
 
+    def gradient(self, slot: int, cotangent: Tensor) -> Tensor:
+        """Return what one of torch's nodes sends to an input, before it is summed to its shape."""
+        gradient: Tensor | None = self.once(
+            ("gradients", id(cotangent)), lambda: private.apply_node(self.node, cotangent)
+        )[slot]
+        if gradient is None:
+            raise private.UnreadableNodeError(f"{self.node.name()} gave no gradient")
+        return self._usable(gradient)
+
     def once(self, key: object, compute: Callable[[], Any]) -> Any:
         """Return `compute()`, kept under `key` for the other slots of this node."""
         if (key,) not in self._saved:

@@ -94,6 +94,17 @@ class Structure:
         return ends
 
     @functools.cached_property
+    def reached_from(self) -> list[int]:
+        """For each node, a number whose bit k is set if a pass from output k arrives there."""
+        bits = [0] * len(self.names)
+        for position, (node, _) in enumerate(self.roots):
+            bits[node] |= 1 << position
+        for node in self.order:
+            for consumer, _ in self.consumers[node]:
+                bits[node] |= bits[consumer]
+        return bits
+
+    @functools.cached_property
     def has_nested_tensors(self) -> bool:
         return any(shape is None for outputs in self._outputs for shape, _ in outputs)
 

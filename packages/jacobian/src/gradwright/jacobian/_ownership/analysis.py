@@ -49,7 +49,7 @@ class Ownership:
 
     @functools.cached_property
     def size(self) -> int:
-        return self.candidates.size(self.cuts)
+        return self.candidates.worth(self.cuts)
 
     @functools.cached_property
     def merit(self) -> tuple[int, int, int]:
@@ -150,8 +150,9 @@ def _analysed(
         proved = grouping.proved
         could_refine |= any(mixed.refinable for mixed in grouping.mixed.values())
         is_direct = not groupings and all(cut.paths is not None for cut in proved.cuts.values())
-        if len(proved.cuts) == len(candidates.leaves) or proved.size == candidates.size(
-            candidates.cuts(candidates.slots, proved.cut_off)
+        usable = candidates.slots.keys() - (candidates.undivided & grouping.mixed.keys())
+        if proved.size == candidates.size(candidates.leaves) or proved.size >= candidates.worth(
+            candidates.cuts(usable, proved.cut_off)
         ):
             return Analysis(candidates, [grouping], could_refine and not is_direct)
         groupings.append(grouping)
@@ -174,6 +175,8 @@ def _grouping(
         for slot, verdict in verdicts.items():
             if isinstance(verdict, Mixed):
                 mixed[slot] = max(verdict, mixed.get(slot, verdict), key=severity)
+    for slot in candidates.undivided.intersection(mixed):  # Not worth a closer look.
+        mixed[slot] = Mixed(Mixing.CERTAIN, slot[0])
     if len(structure.roots) == m:
         mixed.update(_shared_features(candidates, proofs[0], shared))
     if any(slot in mixed for uses in shared.values() for slot in uses):
@@ -191,12 +194,12 @@ def _grouping(
     if any(verdict.mixing is Mixing.UNKNOWN for verdict in mixed.values()):
         hopes = {id(p): p.verdicts for p in _proofs(prover, groups, shared, trusting=True)}
         doubtful = {s for each in hopes.values() for s, v in each.items() if isinstance(v, Mixed)}
-    if len(cuts) == len(candidates.leaves):
+    if proved.size == candidates.size(candidates.leaves):
         return Grouping(proved, mixed, proved.size, doubtful)
     # With few objectives, a measurement that is likely to fail is not worth its passes.
     hopeless = Mixing.CERTAIN if m > FEW else Mixing.LIKELY
     possible = {s for s in candidates.slots if s not in mixed or mixed[s].mixing < hopeless}
-    measurable = max(proved.size, candidates.size(candidates.cuts(possible, cut_off)))
+    measurable = max(proved.size, candidates.worth(candidates.cuts(possible, cut_off)))
     return Grouping(proved, mixed, measurable, doubtful)
 
 

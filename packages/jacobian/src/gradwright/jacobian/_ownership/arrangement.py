@@ -41,9 +41,11 @@ class Arrangement:
 
     Attributes:
         members: The objectives that it serves; None if it serves all, in order.
+        gaps: How many units of padding it adds.
     """
 
     members: Sequence[int] | None
+    gaps = 0
 
     def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
         """Arrange each objective's units from the cotangent of its own group."""
@@ -81,6 +83,7 @@ class _Listed(Arrangement):
         self._units, self._shape = units, places.shape
         places = places.flatten()
         self._gaps, places = (places < 0).nonzero()[:, 0], places.clamp_min(0)
+        self.gaps = len(self._gaps)
         self._places = {True: places, False: places % units.number}
 
     def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
@@ -92,7 +95,7 @@ class _Listed(Arrangement):
 
     def _taken(self, flat: Tensor, places: Tensor) -> Tensor:
         taken = flat.index_select(0, indices_on(flat.device, places))
-        if len(self._gaps):
+        if self.gaps:
             taken.index_fill_(0, indices_on(flat.device, self._gaps), 0)
         return _precise(taken.view(*self._shape, *flat.shape[1:]))
 
@@ -133,6 +136,15 @@ def arrangements(
         places = places.masked_fill(term >= sizes[rows], -1)
         found.append(_Listed(units, band, places if blocks else places[..., 0], m))
     return found
+
+
+def stacked_arrangements(units: Units, groups: Sequence[Owners], m: int) -> list[Arrangement]:
+    """Do as `arrangements` does, where the units' first dimension numbers the blocks."""
+    inner = Units(units.view, units.dims[1:])
+    if all(inner.number % (labels.run * labels.entries) == 0 for _, labels in groups):
+        return arrangements(inner, groups, m)  # All blocks have the same owners: no need to sort.
+    block = torch.arange(units.number, device="cpu") // inner.number
+    return arrangements(units, groups, m, (units.view[0], block))
 
 
 def _bands(sizes: list[int]) -> list[tuple[list[int], int]]:

@@ -24,7 +24,8 @@ def is_coefficient(graph: Graph, leaf: int) -> bool:
             if op.rule is not None and not (op.reads_data and len(structure.inputs[node]) == 1):
                 with contextlib.suppress(private.UnreadableNodeError):
                     use = op.rule(site := Site(graph, node), slot)
-                    if use is not None and use.view is None and 0 in use.dims and site.shape[0] > 1:
+                    is_plain = use is not None and use.view is None and not use.stacked
+                    if use and is_plain and 0 in use.dims and site.shape[0] > 1:
                         return True
             if sum(edge is not None for edge in structure.inputs[node]) == 1 and len(nodes) < _NEAR:
                 nodes.append(node)

@@ -11,6 +11,8 @@ import math
 from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
+from torch import Tensor
+
 from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.ops import OPS, Use
@@ -21,17 +23,33 @@ from .moves import Move, Path, move_at, paths_to
 
 # Weight standardisation with a gain takes three broadcasts before the product with the data.
 _CANDIDATES_PER_PATH = 4
+_LAYERS = frozenset(["AddmmBackward0", "ConvolutionBackward0"])
 
 UnitsByOutput = dict[int, Units]
 """A site's units in each of its outputs that the objectives use."""
 
 
 class Cut(NamedTuple):
-    """`paths` leads from each of `slots` to the leaf, if the stretch only rearranges."""
+    """Where one parameter's rows are read.
+
+    Attributes:
+        paths: The way from each of `slots` to the leaf, if the stretch only rearranges.
+        has_layers: Whether the stretch is part of a network, so that pushing is all but the loop.
+    """
 
     slots: list[Slot]
     stretch: list[int]
     paths: list[Path] | None
+    has_layers: bool
+
+
+def undivided(site: Site, slot: int) -> Use:
+    """Return the use that any of torch's nodes has: all of it is one unit, as in a penalty."""
+
+    def derive(cotangents: Mapping[int, Tensor]) -> Tensor:
+        return site.gradient(slot, cotangents[0]).sum_to_size(site.input_shape(slot))
+
+    return Use([], lambda gradients, _: gradients.sum(1), derive=derive)
 
 
 def units_of(structure: Structure, node: int, use: Use) -> UnitsByOutput | None:
@@ -52,6 +70,7 @@ class Candidates:
     Attributes:
         leaves: The node of each input that is a leaf of the graph, by the input's position.
         slots: The units of each candidate.
+        undivided: The candidates that no rule covers. They serve if one objective owns them.
         declined: Why the rule of some nodes cannot be used.
         rearranged: The leaves, and the nodes that only rearrange one.
     """
@@ -60,6 +79,7 @@ class Candidates:
         self.structure = structure = graph.structure
         self.leaves = leaves
         self.slots: dict[Slot, UnitsByOutput] = {}
+        self.undivided: set[Slot] = set()
         self.declined: dict[int, str] = {}
         self._moves: dict[Edge, Move] = {}
         self._paths: dict[tuple[int, tuple[Slot, ...]], list[Path] | None] = {}
@@ -79,6 +99,8 @@ class Candidates:
                     if edge[0] in rearranged and OPS[structure.names[node]].moves:
                         rearranged.add(node)
                         self._add_moves(graph, node, facts)
+                    elif edge[0] in rearranged and (node, slot) not in self.slots:
+                        self._admit_undivided((node, slot))
             if deepest >= 0:
                 depth[node] = deepest
                 if deepest < _CANDIDATES_PER_PATH:
@@ -89,6 +111,15 @@ class Candidates:
         if slot not in self.slots and (units := self.units_at(graph, slot, facts)):
             self.slots[slot] = units
         return slot in self.slots
+
+    def _admit_undivided(self, slot: Slot) -> None:
+        structure, node = self.structure, slot[0]
+        (shape, dtype), *others = structure.outputs(node)
+        if others or shape is None or node in structure.foreign or node in self.declined:
+            return
+        if dtype.is_floating_point and structure.dtype(structure.edge_in(slot)).is_floating_point:
+            self.slots[slot] = {0: Units(shape, ())}
+            self.undivided.add(slot)
 
     def units_at(self, graph: Graph, slot: Slot, facts: Facts) -> UnitsByOutput | None:
         structure, node = self.structure, slot[0]
@@ -137,12 +168,17 @@ class Candidates:
                 if (key := (leaf, tuple(slots))) not in self._paths:
                     self._paths[key] = paths_to(structure, self._moves, leaf, slots)
                 if self._paths[key] is not None or not self._counts_twice(slots):
-                    cuts[at] = Cut(slots, stretch, self._paths[key])
+                    has_layers = not _LAYERS.isdisjoint(map(structure.names.__getitem__, stretch))
+                    cuts[at] = Cut(slots, stretch, self._paths[key], has_layers)
         return cuts
 
     def size(self, positions: Collection[int]) -> int:
         """Return how many columns of the Jacobian those inputs have, plus one for each."""
         return len(positions) + sum(map(self.sizes.__getitem__, positions))
+
+    def worth(self, cuts: Mapping[int, Cut]) -> int:
+        """Return the size that `cuts` serve. What is pushed through layers counts half."""
+        return self.size(cuts) - self.size([at for at, cut in cuts.items() if cut.has_layers]) // 2
 
     def walk_up(
         self, leaf: int, owned: Container[Slot], cut_off: Container[int]

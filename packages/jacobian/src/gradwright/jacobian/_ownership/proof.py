@@ -89,7 +89,7 @@ class Prover:
     ) -> Proof:
         """Stop at the `shared` edges and at any more that are found; at none if that is None.
 
-        `trusting` takes unknown nodes to keep their leading dimensions, and looks for no more
+        `trusting` takes unknown nodes to keep the samples in their order, and looks for no more
         shared scalars. That proves nothing, but says what a measurement should find.
         """
         structure, self._was_coarse, self._trusting = self._structure, False, trusting
@@ -149,19 +149,24 @@ class Prover:
             if edge[1] and not op.every_output:
                 op = Op()
             if self._trusting and not (op.passage or op.route):
+                if math.prod(shape) == math.prod(target):
+                    return labels
                 op = _HARMLESS
             is_whole = labels.entries == 1 and (op.declared or node not in structure.foreign)
-            if is_whole and not (op.route and self._closely):
-                self._was_coarse |= op.route is not None
+            if is_whole and not op.route:
                 return labels
             link = Link(self._site(node), edge[1], slot, shape, target)
+            route = op.route if op.routes_if is None or op.routes_if(link) else None
+            if is_whole and not (route and self._closely):
+                self._was_coarse |= route is not None
+                return labels
             passed = labels if is_whole else None
             if op.passage and not is_whole:
                 passed = algebra.carried(labels, shape, target, self._dims(op, link, node))
-            if op.route and (passed is None or (self._closely and labels.has_one_owner)):
+            if route and (passed is None or (self._closely and labels.has_one_owner)):
                 if op.reads_data and not self._closely:
                     return Mixed(Mixing.LIKELY, node, refinable=True)
-                if (grid := op.route(link, algebra.to_grid(labels, shape))) is not None:
+                if (grid := route(link, algebra.to_grid(labels, shape))) is not None:
                     passed = algebra.from_grid(grid, target)
                     if passed and isinstance(passed.table, range) and passed == UNREACHED:
                         return None

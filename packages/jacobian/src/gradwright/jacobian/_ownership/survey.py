@@ -77,7 +77,8 @@ def _by_measuring(
     """Probe one grouping, and give it up as soon as it cannot serve more than `to_beat`."""
     graph, proved, candidates = request.graph, grouping.proved, grouping.proved.candidates
     shared = {slot: units for uses in proved.shared.values() for slot, units in uses.items()}
-    slots = candidates.slots | shared
+    hopeless = candidates.undivided.intersection(grouping.mixed)
+    slots = {s: units for s, units in candidates.slots.items() if s not in hopeless} | shared
     hooked = graph.with_node_hooks({node for node, _ in slots})
     graph.hooked |= hooked
     slots = {
@@ -122,7 +123,7 @@ def _by_measuring(
                 cotangents.setdefault(slot[0], {})[at] = {e[1]: found[e] for e, _ in reached}
         cuts = candidates.cuts(slots.keys() & candidates.slots.keys(), proved.cut_off)
         is_whole = all(slot in slots or slot[0] in proved.cut_off for slot in shared)
-        if candidates.size(cuts) <= to_beat.ownership.size or not is_whole:
+        if candidates.worth(cuts) <= to_beat.ownership.size or not is_whole:
             return to_beat
     ownership = replace(proved, owners=owners, cuts=cuts, evidence="measured", arranged={})
     return Survey(ownership, cotangents)

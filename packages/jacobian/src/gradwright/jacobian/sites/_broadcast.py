@@ -1,14 +1,16 @@
 """Inputs that are repeated over the batch: their gradient is a sum over the repeats."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
 from .._graph import routes
-from .._graph.ops import Arrange, Use
+from .._graph.ops import Arrange, Use, is_weight
 from .._graph.passages import aligned
 from .._graph.site import Site
+from .._torch_private import UnreadableNodeError
 from ._registry import built_in
 
 Terms = Callable[[Tensor, Arrange], Tensor]
@@ -35,6 +37,7 @@ def expand(site: Site, slot: int) -> Use | None:
     "MulBackward0",
     aligned,
     route=routes.masked(routes.constant_factor("other", "self")),
+    routes_if=lambda link: not link.site.needs_grad(1 - link.slot),
     reads_data=True,
 )
 def multiply(site: Site, slot: int) -> Use | None:
@@ -109,6 +112,26 @@ def prelu(site: Site, slot: int) -> Use | None:
     return broadcast_use(site, slot, terms) if slot else None
 
 
+@built_in(
+    """
+    Atan2Backward0 ClampBackward0 ClampMaxBackward1 ClampMinBackward1 CopysignBackward0
+    FmaxBackward0 FminBackward0 FmodBackward1 HypotBackward0 LogaddexpBackward0 MaximumBackward0
+    MinimumBackward0 PowBackward1 RemainderBackward1 RsubBackward0 XlogyBackward0
+    """,
+    aligned,
+    mixes=True,
+)
+def elementwise(site: Site, slot: int) -> Use | None:
+    """The node's own formula gives each element's term."""
+
+    def derive(cotangents: Mapping[int, Tensor]) -> Tensor:
+        if (terms := site.gradient(slot, cotangents[0])).shape != site.shape:
+            raise UnreadableNodeError(f"{site.node.name()} has summed its gradient")
+        return terms
+
+    return (use := broadcast_use(site, slot)) and replace(use, derive=derive)
+
+
 @built_in("RepeatBackward0", aligned)
 def repeat(site: Site, slot: int) -> Use | None:
     """Instance norm reaches its weight and bias this way."""
@@ -157,7 +180,14 @@ def broadcast_use(
             total = total.sum_to_size(len(total), *kept).reshape(len(total), *shape)
         return scaled(total, scale() if scale else 1)
 
-    return Use(dims, rows)
+    return stack_aware(site, slot, Use(dims, rows))
+
+
+def stack_aware(site: Site, slot: int, use: Use) -> Use:
+    """Let each of a stack of weights have owners of its own, as experts with a capacity do."""
+    if len(site.shape) > 2 and site.shape[0] > 1 and use.dims and use.dims[0] > 0:
+        return Use([0, *use.dims], use.rows, stacked=True) if is_weight(site, slot) else use
+    return use
 
 
 def sum_units(terms: Tensor) -> Tensor:

@@ -1,12 +1,13 @@
 """Table look-ups: the gradient is `Σ_t one_hot(index[t]) ⊗ g[t]`."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._graph import routes
-from .._graph.ops import Arrange, Use
+from .._graph.ops import Arrange, Use, is_weight
 from .._graph.passages import all_but, per_slot
 from .._graph.site import Site
 from .._linalg.outer import Outer
@@ -32,8 +33,11 @@ def embedding(site: Site, slot: int) -> Use | None:
 
 @built_in("IndexSelectBackward0", all_but("dim"), route=routes.taken_at("index"), reads_data=True)
 def index_select(site: Site, slot: int) -> Use | None:
-    if not site.shape or site.saved("dim") % len(site.shape) != 0:
+    if not site.shape:
         return None
+    if dim := site.saved("dim") % len(site.shape):
+        picked = _by_element(site, lambda places: places.index_select(dim, site.saved("index")))
+        return Use([dim], picked) if is_weight(site, slot) else None
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
         return _looked_up(arrange(site.saved("index").reshape(-1)), cotangent, site.input_shape(0))
@@ -43,32 +47,38 @@ def index_select(site: Site, slot: int) -> Use | None:
 
 @built_in("IndexBackward0", route=routes.index, reads_data=True)
 def index(site: Site, slot: int) -> Use | None:
-    """`table[indices]`, with one integer tensor on the first dimension."""
+    """`table[indices]` looks up whole rows if that is one integer tensor, and else elements."""
     table = site.input_shape(0)
     leading = len(site.shape) - len(table) + 1
+    picked = _by_element(site, lambda places: torch.ops.aten.index(places, site.saved("indices")))
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
         first, *others = site.saved("indices")
         if others or first is None or first.dtype not in (torch.int32, torch.int64):
-            raise UnreadableNodeError(
-                "IndexBackward0 has a mask, or indices past the first dimension"
-            )
+            return picked(cotangent, arrange)
         return _looked_up(arrange(first.to(cotangent.device)) % table[0], cotangent, table)
 
-    return Use(range(leading), rows) if leading > 0 and site.shape[leading:] == table[1:] else None
+    if leading > 0 and site.shape[leading:] == table[1:]:
+        return Use(range(leading), rows)
+    return Use(range(len(site.shape)), picked) if site.shape and is_weight(site, slot) else None
 
 
 @built_in("GatherBackward0", all_but("dim"), route=routes.taken_at("index"), reads_data=True)
 def gather(site: Site, slot: int) -> Use | None:
-    """Each element is a look-up in the flattened input."""
+    picked = _by_element(site, lambda places: places.gather(site.saved("dim"), site.saved("index")))
+    return Use(range(len(site.shape)), picked) if site.shape else None
+
+
+def _by_element(site: Site, op: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Arrange], Outer]:
+    """Return the rows of an `op` that picks elements: each is a look-up in the flattened input."""
     table = site.input_shape(0)
 
     def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
         places = torch.arange(math.prod(table), device=cotangent.device).view(table)
-        taken = arrange(places.gather(site.saved("dim"), site.saved("index")))
+        taken = arrange(op(places)).flatten(1)
         return _looked_up(taken, cotangent, (math.prod(table),)).reshape(table)
 
-    return Use(range(len(site.shape)), rows) if site.shape else None
+    return rows
 
 
 @built_in("EmbeddingBagBackward0", per_slot())

@@ -14,15 +14,16 @@ from .._graph.ops import Arrange, Use
 from .._graph.passages import aligned, per_slot
 from .._graph.site import Link, Site
 from .._linalg.outer import Outer
-from ._broadcast import broadcast_use, scaled
+from ._broadcast import broadcast_use, scaled, stack_aware
 from ._registry import built_in
 
 # The dimensions that `torch.bilinear` adds to its three operands, and those that it sums over.
 _BILINEAR = {"expand1": (1, 3), "expand2": (0,), "expand3": (1, 2), "sumdim": (2, 3)}
+_VECTOR_SUMS = {"route": routes.vector_sums, "routes_if": routes.sums_a_vector, "reads_data": True}
 
 
-@built_in("MmBackward0", per_slot([0], [None, 1]))
-@built_in("BmmBackward0", per_slot([0, 1], [0, None, 2]))
+@built_in("MmBackward0", per_slot([0], [None, 1]), **_VECTOR_SUMS)
+@built_in("BmmBackward0", per_slot([0, 1], [0, None, 2]), **_VECTOR_SUMS)
 def product(site: Site, slot: int) -> Use:
     return _operand(site, slot, on_right=slot == 1, other=("mat2", "self")[slot])
 
@@ -107,7 +108,7 @@ def _operand(site: Site, slot: int, *, on_right: bool, other: str, scale: str = 
         outer = Outer(activation, cotangent) if on_right else Outer(cotangent, activation)
         return outer if len(site.shape) == 2 else outer.reshape(site.input_shape(slot))
 
-    return Use([len(site.shape) - (2 if on_right else 1)], rows)
+    return stack_aware(site, slot, Use([len(site.shape) - (2 if on_right else 1)], rows))
 
 
 def _vector_operand(site: Site, *, is_vector: bool, matrix: str, scale: str = "") -> Use:
