@@ -67,6 +67,27 @@ def test_scipy_at_its_default_tolerances(method, seed):
     assert_matches_kkt(functools.partial(with_scipy, method), random_qp(seed))
 
 
+def test_single_precision_parameters_reach_the_solver_widened():
+    qp = random_qp(0)
+    Q, q, A, b, G, h = (torch.from_numpy(part).float() for part in qp[:6])
+    solve = qp_layer(functools.partial(with_scipy, "SLSQP"))
+    assert solve(Q, q, A, b, G, h).dtype == torch.float32
+    got = func.jacrev(solve, argnums=(1, 3, 5))(Q, q, A, b, G, h)
+    assert_close(torch.cat(got, 1), torch.from_numpy(qp.jacobian()).float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("bound", [0, 0.25])
+def test_a_bound_that_only_the_solver_knows_is_noticed_within_the_tolerance(bound):
+    def solver(p):
+        return np.maximum(p, bound)
+
+    p = leaf([0.7123, bound - 1e-3, 1.3456])
+    with pytest.raises(RuntimeError, match="a bound that only the solver knows"):
+        jacobian(argmin(solver, distance), p)
+    listed = argmin(solver, distance, ineq=lambda x, p: bound - x)
+    assert_close(jacobian(listed, p), torch.tensor([1.0, 0, 1]).double().diag())
+
+
 @pytest.mark.parametrize("noise", [0, 1e-7, 1e-3])
 def test_the_derivative_does_not_depend_on_the_solvers_error(noise):
     for seed in range(15):

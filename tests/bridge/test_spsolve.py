@@ -90,6 +90,31 @@ def test_a_singular_matrix_is_an_error_or_nan(kind):
     assert not grad(x.sum(), values, materialize_grads=True)[0].any()
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_rounding_to_single_precision_does_not_make_a_matrix_regular(seed):
+    edges = scipy.sparse.diags([1.0, -1.0], [0, 1], (49, 50))
+    floating = edges.T @ scipy.sparse.diags(np.random.default_rng(seed).uniform(1, 2, 49)) @ edges
+    full, b = torch.tensor(floating.toarray()).float(), torch.linspace(-1, 1, 50)
+    with pytest.raises(RuntimeError, match="singular"):
+        spsolve(full.to_sparse(), b)
+    full[0, 0] += 1e-2
+    assert_close(
+        spsolve(full.to_sparse(), b), torch.linalg.solve(full.double(), b.double()).float()
+    )
+
+
+def test_a_dense_cotangent_of_a_sparse_gradient_is_differentiable():
+    def mixed(matrix, solve):
+        direction = torch.ones(3, 3, dtype=torch.float64, requires_grad=True)
+        (slope,) = grad(solve(matrix.requires_grad_(), B).square().sum(), matrix, create_graph=True)
+        (curve,) = grad(slope, matrix, direction * pattern, create_graph=True)
+        return grad((curve.to_dense() * pattern).square().sum(), direction)
+
+    pattern = dense(VALUES) != 0
+    expected = mixed(dense(VALUES), torch.linalg.solve)
+    assert_close(mixed(dense(VALUES).to_sparse(), spsolve), expected)
+
+
 def test_units_are_not_singularity():
     units = torch.tensor([1e-15, 1.0, 1e15], dtype=torch.float64)
     x = spsolve((INDICES, VALUES * units[INDICES[0]]), B * units)

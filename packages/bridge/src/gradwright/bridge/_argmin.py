@@ -11,7 +11,7 @@ from torch import Tensor
 from ._calls.errors import require_callable, require_positive
 from ._calls.higher import gradients
 from ._data import trees
-from ._data.arrays import Array, inexact, is_tensor
+from ._data.arrays import Array, inexact, is_tensor, widened
 from ._data.vectors import as_vector
 from ._op import SolverOp
 from ._solve.active_set import Model, NotOptimal
@@ -42,7 +42,8 @@ def argmin(
     derivative raises one if it does not exist, as at a degenerate or non-unique minimum.
 
     Args:
-        solver: `solver(*params, **kwargs)` gets arrays and returns x: a real array, or nested ones.
+        solver: `solver(*params, **kwargs)` gets arrays, in double precision, and returns x: a real
+            array, or nested ones.
         objective: `objective(x, *params)` is written in torch, and returns the number that is
             least at x. Like `eq` and `ineq`, it gets those keywords that its signature names.
         eq: `eq(x, *params)` returns tensors that are zero at x.
@@ -79,6 +80,10 @@ class ArgminOp(SolverOp):
 class _ArgminCall(OptimumCall):
     equalities = 0  # how many of the constraints, known once they have been evaluated
     loops = False  # whether the user's code has turned out not to run under vmap
+
+    def to_array(self, tensor: Tensor) -> Array:
+        # In single precision SLSQP and quadprog refuse to run, and BFGS stops far from the minimum.
+        return super().to_array(tensor.detach().to(widened(tensor.dtype)))
 
     def _values(self, x: Tensor, inputs: Any, outputs: Any) -> tuple[Tensor, Tensor]:
         """Return one example's objective, and its equalities followed by its inequalities."""

@@ -55,6 +55,7 @@ def _call(op: "_SpsolveOp", matrix: Any, b: Any) -> Any:
         raise ValueError(f"`A` is on {values.device} and `b` on {b.device}; move one of them.")
     dtype = torch.promote_types(values.dtype, b.dtype)
     dtype = dtype if inexact(dtype) else torch.get_default_dtype()
+    op._rounding = np.finfo(np.float32).eps if widened(values.dtype) != values.dtype else 0
     return op(values.to(dtype), b.to(dtype))
 
 
@@ -87,6 +88,7 @@ class _SpsolveOp(SolverOp):
     """The op (values, b) -> x for one pattern."""
 
     _pattern: sparse.Pattern
+    _rounding: Any  # see `SparseSolver`
 
     def _new_call(self) -> "_SpsolveCall":
         return _SpsolveCall(self)
@@ -116,8 +118,9 @@ class _SpsolveCall(SolutionCall):
         values, b = (to_view(t.detach().to(widened(t.dtype))) for t in on_host(inputs))
         # Under vmap over b alone, every example's values are the same memory.
         if self.factorised is None or self.factorised[0] != inputs[0].data_ptr():
+            matrix = self.op._pattern.to_scipy(values)
             try:
-                factors = SparseSolver(self.op._pattern.to_scipy(values), np.finfo(np.float64).eps)
+                factors = SparseSolver(matrix, np.finfo(np.float64).eps, self.op._rounding)
             except SolveFailed as failure:
                 raise NoSolution(f"The matrix of `spsolve` {failure}.") from None
             self.factorised = inputs[0].data_ptr(), factors

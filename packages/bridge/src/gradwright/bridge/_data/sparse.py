@@ -96,7 +96,7 @@ def _stored(matrix: Tensor) -> tuple[Tensor, Tensor]:
 class _PatternFunction(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.pattern = inputs[1]
+        ctx.pattern, ctx.layout = inputs[1], inputs[0].layout
 
     @staticmethod
     def vmap(*_: Any) -> Any:
@@ -125,6 +125,9 @@ class _Entries(_PatternFunction):
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
+        if ctx.layout is torch.strided:
+            dense = cotangent.new_zeros(ctx.pattern.shape)
+            return dense.index_put(tuple(ctx.pattern.indices), cotangent, accumulate=True), None
         if torch.is_grad_enabled():
             _mend_constructors(ctx.next_functions[0][0])
         return _assemble(cotangent, ctx.pattern), None

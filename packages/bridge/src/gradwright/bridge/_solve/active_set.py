@@ -107,6 +107,7 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
     if not _is_finite(model):
         raise NotOptimal("is a point where the problem or its derivatives are NaN or infinite")
     _require_feasible(model, model.values, tolerance * scale / 3)
+    restated = multipliers is None  # so the solver may know a problem other than this one
     if multipliers is None:
         multipliers = _estimate_multipliers(model, tolerance * scale, scale)
         model = yield x, multipliers
@@ -117,6 +118,8 @@ def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search
         if (distance := _largest(optimum.x - start)) > tolerance * scale:
             away = f"about {distance:.1e} away" if distance < 1e3 * scale else "far away, if any"
             raise NotOptimal(f"is not stationary: the nearest minimum is {away}")
+        if restated and x is start and _holds_an_entry(model, start, optimum):
+            return optimum._replace(kkt=None, on_kink=True), None
         unmoved = _largest(step) <= 1e-12 * _largest(x) and (
             _largest(optimum.multipliers - multipliers) <= 1e-9 * _largest(multipliers)
         )
@@ -167,6 +170,32 @@ def _require_feasible(model: Model, values: Array, radius: float) -> None:
         i = int(np.argmax(excess))
         kind = "an equality" if model.equal[i] else "an inequality"
         raise NotOptimal(f"is infeasible: {kind} constraint is violated by {violations[i]:.1e}")
+
+
+def _holds_an_entry(model: Model, start: Array, optimum: Optimum) -> bool:
+    """Notice a bound that only the solver knows, even if it moves x by less than the tolerance.
+
+    It leaves an entry at a round number such as 0 or 0.25, off the minimum. And with that entry
+    held, the other free entries are far closer to their best values than it is to its own.
+    """
+    step, rows, size = optimum.x - start, np.flatnonzero(optimum.working), _largest(start)
+    moved = np.flatnonzero(np.abs(step) > 1e-6 * size)  # more than by rounding to single precision
+    if not moved.size or optimum.kkt is None:
+        return False
+    start = np.where(np.abs(start) > 1e-12 * size, start, 0)
+    # A listed bound that x is on explains its entry, even if the minimum is not on it.
+    met = model.jacobian[np.abs(model.values) <= 1e-6 * size * row_sums(model.jacobian)]
+    listed = met[np.count_nonzero(met, axis=1) == 1].any(0)
+    moved = moved[~listed[moved]]
+    held = [i for i in moved if np.float32(f"{start[i]:.2g}") == np.float32(start[i])]
+    if not held or len(held) + rows.size >= start.size:
+        return False
+    forces = np.zeros((len(held), start.size + rows.size))
+    forces[range(len(held)), held] = 1
+    responses = np.array([optimum.kkt.solve(force, False)[: start.size] for force in forces]).T
+    rest = step - responses @ np.linalg.lstsq(responses[held], step[held], rcond=1e-12)[0]
+    # A solver that never left a start of zeros has shown nothing of its accuracy.
+    return bool(np.delete(start, held).any()) and _largest(rest) < 1e-2 * _largest(step[held])
 
 
 def _distances(model: Model) -> tuple[Array, Array]:

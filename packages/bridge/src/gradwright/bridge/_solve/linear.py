@@ -69,9 +69,12 @@ def _largest(matrix: Array, axis: int) -> Array:
 
 
 class SparseSolver:
-    """SuperLU's factors of a SciPy sparse matrix, real or complex. `right` may be `[n, k]`."""
+    """SuperLU's factors of a SciPy sparse matrix, real or complex. `right` may be `[n, k]`.
 
-    def __init__(self, matrix: Any, eps: float) -> None:
+    `rounding` is the precision that the entries were computed in, if that is coarser than `eps`.
+    """
+
+    def __init__(self, matrix: Any, eps: float, rounding: float = 0) -> None:
         from scipy.sparse import linalg
 
         matrix, size = matrix.tocsc(), matrix.shape[0]
@@ -92,9 +95,20 @@ class SparseSolver:
         columns = magnitudes.T @ (1 / rows)
         probe = np.random.default_rng(0).standard_normal(size).astype(matrix.dtype)
         with np.errstate(all="ignore"):
-            probe = columns * self.solve(rows * probe, False)
-            image = rows * self.solve(columns * probe, True)
-            _require_regular(float(np.linalg.norm(image) / np.linalg.norm(probe)), eps)
+            v = self.solve(rows * probe, False)
+            u = self.solve(columns**2 * v, True)
+            condition = float(np.linalg.norm(rows * u) / np.linalg.norm(columns * v))
+        _require_regular(condition, eps)
+        # Rounding the entries makes a singular matrix regular, but only just: the terms of uᴴAv,
+        # for the vectors that A shrinks most, then cancel to within their own rounding errors.
+        if condition * rounding > 1:
+            entries = matrix.tocoo()
+            terms = u[entries.row].conj() * entries.data * v[entries.col]
+            if abs(terms.sum()) < rounding * np.linalg.norm(terms):
+                raise SolveFailed(
+                    "is singular to within the rounding of its entries. Add the equations that pin "
+                    "the solution down, or build the matrix in double precision"
+                )
 
     def solve(self, right: Array, transposed: bool) -> Array:
         if not right.size:

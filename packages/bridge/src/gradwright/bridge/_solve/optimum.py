@@ -31,7 +31,8 @@ _NOT_UNIQUE = (
 )
 _NOT_SMOOTH = (
     "the minimum is at a kink of the objective or of a constraint, as of an absolute value at zero "
-    "or a maximum at a tie. Write that with constraints: t in place of |x|, with x ≤ t and -x ≤ t"
+    "or a maximum at a tie. Write that with constraints: t in place of |x|, with x ≤ t and -x ≤ t. "
+    "Or it is on a bound that only the solver knows, which belongs among the constraints"
 )
 _KINK = (
     "the solution is degenerate. A constraint is active with a zero multiplier, or active "
