@@ -45,6 +45,17 @@ CASES = {
     "sinc": (torch.sinc, [0, 0.2, -1.3]),
     "i1": (torch.special.i1, [0, 0.2, -1.3]),
     "pow": (torch.pow, [0.5, 2.0], [0, 1.5]),
+    "pow by constants": (lambda x: x ** torch.arange(4).to(x), [[0.0], [1.5]]),
+    "attention": (F.scaled_dot_product_attention, (1, 1, 2, 2), (1, 1, 3, 2), (1, 1, 3, 2)),
+    "causal attention in groups": (
+        lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True),
+        (1, 4, 2, 2),
+        (1, 2, 2, 2),
+    ),
+    "masked attention": (
+        lambda x: F.scaled_dot_product_attention(x, x, x, fixed(3, 3).to(x.device) < 0, scale=0.3),
+        (1, 1, 3, 2),
+    ),
     "det": (torch.det, [[1, 2, 3], [2, 4, 6], [0, 1, 1]]),
     "larger det": (torch.det, [[1, 1, 0, 2], [1, 1, 0, 2], [0, 1, 3, 1], [0, 0, 0, 0]]),
 }

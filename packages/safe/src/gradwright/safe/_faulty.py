@@ -185,9 +185,36 @@ def _pow(node: Node) -> Backward | None:
         through_log = (exponent * torch.where(masked, x, 1).log()).exp()
         return torch.where(masked, through_log, torch.where(masked, 1, x) ** exponent)
 
-    operands = saved(node, "self"), saved(node, "exponent")
-    applies = all(t.requires_grad and t.is_floating_point() for t in operands)
-    return _backward_of(forward, *operands) if applies else None
+    x, exponent = saved(node, "self"), saved(node, "exponent")
+    if not (x.requires_grad and x.is_floating_point()) or exponent.is_complex():
+        return None
+    if exponent.requires_grad:
+        return _backward_of(forward, x, exponent)
+    # Behind that mask lies 0 ** -1, which the next derivative multiplies by zero.
+    return _backward_of(lambda x: torch.where(exponent == 0, 1, x) ** exponent, x)
+
+
+def _attention(node: Node) -> Backward:
+    """The fused kernel has no second derivative. It is chosen only where there is no dropout."""
+
+    def forward(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if (group := query.shape[-3] // key.shape[-3]) > 1:
+            key, value = (t.repeat_interleave(group, -3) for t in (key, value))
+        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+        scores = scores if mask is None else scores + mask
+        if causal:
+            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+            scores = scores.masked_fill(later, -math.inf)
+        blind = scores.isneginf().all(-1, keepdim=True)  # These queries give zeros.
+        return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ value
+
+    scale, mask, causal = (saved(node, name) for name in ("scale", "attn_mask", "is_causal"))
+    return _backward_of(
+        lambda *operands: forward(
+            *(t.to(torch.promote_types(t.dtype, torch.float32)) for t in operands)
+        ),
+        *(saved(node, name) for name in ("query", "key", "value")),
+    )
 
 
 def _det(node: Node) -> Backward | None:
@@ -237,6 +264,7 @@ MENDED: dict[str, Callable[[Node], Backward | None]] = {
     "SpecialI1Backward0": partial(_series_near_zero, torch.special.i1, 1, _I1),
     "PowBackward1": _pow,
     "LinalgDetBackward0": _det,
+    "ScaledDotProductFlashAttentionForCpuBackward0": _attention,
 }
 
 
