@@ -33,17 +33,12 @@ def join(kind):
     return device
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fsdp", action="store_true")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    options = parser.parse_args()
-    device = join(options.device)
+def train(device, fsdp):
     rank, ranks = dist.get_rank(), dist.get_world_size()
 
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 2)).to(device)
-    if options.fsdp:
+    if fsdp:
         mesh = dist.init_device_mesh(device.type, (ranks,))
         fully_shard(model[0], mesh=mesh)
         fully_shard(model, mesh=mesh)
@@ -62,6 +57,15 @@ def main():
         losses = task_losses(model, (torch.rand(1000, 2) * 2 - 1).to(device))
     if rank == 0:
         print("test losses:", *losses.tolist())
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fsdp", action="store_true")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    options = parser.parse_args()
+    train(join(options.device), options.fsdp)
+    # The model is gone by now. A DDP that outlives its gloo group can hang when it is freed.
     dist.destroy_process_group()
 
 

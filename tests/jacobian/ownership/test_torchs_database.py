@@ -69,10 +69,18 @@ def check_all(entries, check):
     return count
 
 
-@pytest.mark.parametrize("part", range(4))
-def test_ops(part):
+def differentiable_ops():
     from torch.testing._internal.common_methods_invocations import op_db
 
+    ops = [
+        op for op in op_db if op.supports_autograd and torch.float64 in op.supported_dtypes("cpu")
+    ]
+    # These read memory outside their argument, which the parameters do not cover.
+    return [op for op in ops if not op.name.startswith("as_strided")]
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_ops(part):
     def check(op):
         count = 0
         for sample in spread(op.sample_inputs("cpu", torch.float64, requires_grad=True)):
@@ -82,12 +90,30 @@ def test_ops(part):
             count += compared(op(first, *args, **kwargs), gains) if gains else 0
         return count
 
-    ops = [
-        op for op in op_db if op.supports_autograd and torch.float64 in op.supported_dtypes("cpu")
-    ]
-    # These read memory outside their argument, which the parameters do not cover.
-    ops = [op for op in ops if not op.name.startswith("as_strided")]
-    assert check_all(ops[part::4], check) > 300
+    assert check_all(differentiable_ops()[part::4], check) > 300
+
+
+def test_ops_on_the_parameters_themselves():
+    """The whole output is one objective, as a penalty is, and then each slice is."""
+
+    def check(op):
+        count = 0
+        for sample in spread(op.sample_inputs("cpu", torch.float64, requires_grad=True)):
+            tensors = tree_leaves((sample.input, sample.args, sample.kwargs))
+            inputs = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad]
+            inputs = list({id(x): x for x in inputs if x.layout == torch.strided}.values())
+            if inputs and not any(x.is_complex() for x in inputs):
+                outputs = op(sample.input, *sample.args, **sample.kwargs)
+                wholes = tree_map_only(torch.Tensor, first_of_twelve, outputs)
+                count += compared([outputs, wholes], inputs)
+        return count
+
+    def first_of_twelve(y):
+        if y.layout != torch.strided or y.dtype != torch.float64:
+            return None
+        return torch.cat([(y * torch.randn_like(y)).sum()[None], y.new_zeros(11)])
+
+    assert check_all(differentiable_ops(), check) > 1000
 
 
 def test_modules():
