@@ -64,6 +64,8 @@ def assert_matches_kkt(solver, qp):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("method", ["SLSQP", "trust-constr", "COBYLA"])
 def test_scipy_at_its_default_tolerances(method, seed):
+    if method == "COBYLA":
+        pytest.importorskip("scipy", "1.16")  # Before that it takes no equalities.
     assert_matches_kkt(functools.partial(with_scipy, method), random_qp(seed))
 
 

@@ -168,7 +168,7 @@ def test_a_task_may_be_absent_on_some_ranks(job):
         )
 
 
-class Experts(nn.ModuleList):
+class Experts(nn.Sequential):
     def forward(self, x, chosen):
         return self[chosen](x).tanh()
 
@@ -182,7 +182,7 @@ def test_ranks_may_use_different_parameters_of_one_layer(job, way, rows, precisi
         def forward(self, x, chosen):
             return self[2](self[1](self[0](x), chosen))
 
-    model = Routed(nn.Linear(4, 4), Experts(nn.Linear(4, 4) for _ in range(3)), nn.Linear(4, 2))
+    model = Routed(nn.Linear(4, 4), Experts(*(nn.Linear(4, 4) for _ in range(3))), nn.Linear(4, 2))
     twin, expected, dim = copy.deepcopy(model), 0, int(rows == "sharded")
     params = shard(model, [model[1]], mp_policy=fsdp.MixedPrecisionPolicy(precision))
     for last, routes in [(False, (0, 1, 1)), (True, (2, 2, 0))]:
