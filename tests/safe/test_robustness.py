@@ -85,6 +85,7 @@ x = torch.ones(2, 1, requires_grad=True)
                 "safe.hvp(deep(x).sin().sum(), x, x)",
                 "safe.grad(safe.grad(deep(x).sin().sum(), x)[0].sum(), x, strict=True)",
                 "safe.forward_laplacian(deep, x)[1].sum()",
+                "safe.forward_laplacian(lambda p: p * deep(x[0]), x)[1].sum()",
                 "safe.check_pointwise(deep(x), x)",
             ]
         ),

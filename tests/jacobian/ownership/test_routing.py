@@ -194,3 +194,9 @@ ON_SCALARS = {
 @pytest.mark.parametrize("name", ON_SCALARS)
 def test_indexing_ops_on_tensors_without_dimensions(name, model):
     assert_exact(ON_SCALARS[name](per_sample(model(torch.randn(B, 3)))), model.parameters())
+
+
+def test_an_assignment_through_a_mask_that_selects_nothing(model):
+    y = model(torch.randn(B, 3))
+    assigned = y.index_put((torch.zeros(B, dtype=torch.bool),), y[0].sin(), accumulate=True)
+    assert_exact(per_sample(assigned), model.parameters())

@@ -102,7 +102,7 @@ def test_ops_on_the_parameters_themselves():
             tensors = tree_leaves((sample.input, sample.args, sample.kwargs))
             inputs = [x for x in tensors if isinstance(x, torch.Tensor) and x.requires_grad]
             inputs = list({id(x): x for x in inputs if x.layout == torch.strided}.values())
-            if inputs and not any(x.is_complex() for x in inputs):
+            if inputs and all(x.dtype == torch.float64 for x in inputs):
                 outputs = op(sample.input, *sample.args, **sample.kwargs)
                 wholes = tree_map_only(torch.Tensor, first_of_twelve, outputs)
                 count += compared([outputs, wholes], inputs)

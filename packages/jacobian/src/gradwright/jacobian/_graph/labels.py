@@ -93,6 +93,8 @@ def carried(
 
 def carried_grid(grid: Tensor, kept: Sequence[int | None], ndim: int) -> Tensor:
     """Do as `carried` does, on a grid. `kept` has an entry for each of the grid's dimensions."""
+    if not grid.numel():
+        return grid.new_full([1] * ndim, NOBODY)
     if mixed := [dim for dim, to in enumerate(kept) if to is None and grid.shape[dim] > 1]:
         lowest = grid.masked_fill(grid == NOBODY, 2**62).amin(mixed, keepdim=True)
         grid = _agreed(lowest, grid.amax(mixed, keepdim=True))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._cleanup import Changes, with_changes
 from .._derivatives import jacobian, laplacian
-from .._graph import recording, walk
+from .._graph import keep_freeable, recording, walk
 from .._passes import Pullback
 from .._points import Dims, check_coordinates, columns_of, refuse_mixing
 from .._torch_private import pop_mode, recording_context, version_of
@@ -36,7 +36,7 @@ class _Carrier(TorchFunctionMode):
         self._context = recording_context()
         # For each tensor, its version at the time, and its jet less the value.
         self._jets: Any = WeakIdKeyDictionary()
-        self._constant: set[Node] = set()  # Nodes that are known not to lead to the points.
+        self.constant: set[Node] = set()  # Nodes that are known not to lead to the points.
         self._gave_up = False
         self._keep(start.value, start)
 
@@ -50,16 +50,17 @@ class _Carrier(TorchFunctionMode):
         """The jet of a tensor that depends on the points. Anything else is returned as it is."""
         if type(operand) in (list, tuple):
             return type(operand)(map(self.jet_of, operand))
-        if not isinstance(operand, Tensor) or operand.grad_fn is None:
+        # Not `grad_fn`: reading that for every op would leave a graph too deep to free.
+        if not isinstance(operand, Tensor) or operand.is_leaf:
             return operand
         version, *rest = self._jets.get(operand, (None,))
         if version == version_of(operand):
             return Jet(operand, *rest)
-        below = set(walk([operand.grad_fn], stop_at=self._constant.__contains__))
+        below = set(walk([cast(Node, operand.grad_fn)], stop_at=self.constant.__contains__))
         if self._start in below:
             self._gave_up = True
             raise NotCovered
-        self._constant |= below
+        self.constant |= below
         return operand
 
     def __torch_function__(
@@ -134,6 +135,7 @@ def _carried(
     carrier = _Carrier(start, differentiable)
 
     def run(changes: Changes) -> Tensor:
+        changes.undo.append(partial(keep_freeable, carrier.constant))
         changes.undo.append(partial(pop_mode, carrier))
         with carrier:
             return f(start.value)
