@@ -1,5 +1,7 @@
 """Python code in a backward pass that does more than return gradients."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -148,7 +150,9 @@ def test_nested_tensors(layout, m):
 
 
 @pytest.mark.slow
-def test_an_interrupt_leaves_no_hook_mode_or_grad_behind():
+def test_an_interrupt_leaves_no_hook_mode_or_grad_behind(request):
+    gc.freeze()  # Or every tensor that other tests left alive adds a line to interrupt.
+    request.addfinalizer(gc.unfreeze)
     layer = nn.Linear(2, 2)
     hidden = layer(torch.randn(2, 2))
     hidden.retain_grad()
