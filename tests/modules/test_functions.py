@@ -44,7 +44,19 @@ SPELLINGS = {
     torch.matmul: [lambda x: x @ x, lambda x: x.matmul(x), lambda x: torch.linalg.matmul(x, x)],
     F.softmax: [nn.Softmax(0), lambda x: x.softmax(0), lambda x: torch.special.softmax(x, 0)],
     torch.clamp: [lambda x: x.clip(-1, 1), lambda x: x.clamp_(min=0)],
-    torch.where: [lambda x: x.where(x > 0, 0), lambda x: torch.where(x > 0, x, 0)],
+    torch.where: [
+        *(lambda x: x.where(x > 0, 0), lambda x: torch.where(x > 0, x, 0)),
+        lambda x: x.where(condition=x > 0, other=2 * x),
+    ],
+    torch.transpose: [lambda x: x.swapaxes(0, 1), lambda x: x.swapdims(0, 1)],
+    torch.linalg.inv: [lambda x: x.inverse()],
+    torch.linalg.solve_triangular: [
+        lambda x: torch.linalg.solve_triangular(x.exp(), x, upper=True)
+    ],
+    F.max_pool1d: [lambda x: F.max_pool1d(x, 1, return_indices=True)[0]],
+    torch.pow: [lambda x: torch.pow(self=2, exponent=x)],
+    torch.squeeze: [lambda x: x[None].clone().squeeze_(0)],
+    torch.unsqueeze: [lambda x: x.unsqueeze_(1)[:, 0]],
 }
 
 
@@ -298,3 +310,41 @@ def test_where_torch_would_drop_the_rule_it_says_so(capture):
         override(model, {torch.tanh: rules.StraightThrough}),
     ):
         capture(model)
+
+
+def test_an_op_may_update_the_statistics_that_it_is_given():
+    plain, x = nn.InstanceNorm1d(2, track_running_stats=True), torch.randn(3, 2, 4)
+    model, cotangent = copy.deepcopy(plain), torch.randn_like(x)
+    with override(model, {F.instance_norm: rules.ScaleGradient(3)}):
+        assert_close(gradient(model, x, cotangent), 3 * gradient(plain, x, cotangent))
+    assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("key", "forward", "message"),
+    [
+        (Tensor.view, lambda h: (h.view(-1).mul_(2), h)[1], "`view` returns a copy"),
+        (Tensor.view, lambda h: h.view(-1).view(2, 3).mul_(2) + h, "`view` returns a copy"),
+        (F.dropout, lambda h: F.dropout(h, training=False) + h.mul_(2), "`dropout` returns a copy"),
+        (torch.t, lambda h: h.t_(), "changed the shape"),
+        (Tensor.__setitem__, lambda h: (operator.setitem(h, 0, 1), h)[1], "does not return"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:the key for")
+def test_a_change_in_place_that_a_rule_would_lose_is_an_error(key, forward, message):
+    model = Lambda(lambda x: forward(x * 1))
+    with override(model, {key: rules.ScaleGradient(1)}), pytest.raises(RuntimeError, match=message):
+        gradient(model, torch.ones(2, 3))
+
+
+@pytest.mark.parametrize("name", ["backward", "jacrev", "jacfwd", "vmap(grad)", "checkpoint"])
+def test_a_ruled_view_may_change_in_place_where_nothing_is_lost(name):
+    def forward(x):
+        hidden = x.sin()
+        hidden[1:] *= 2
+        return hidden.view(-1).relu_().view(hidden.shape)
+
+    model, x = Lambda(forward), torch.randn(2, 3)
+    expected = SETTINGS[name](model, x)
+    with override(model, {(Tensor.view, Tensor.__getitem__): rules.ScaleGradient(1)}):
+        assert_close(SETTINGS[name](model, x), expected)

@@ -4,12 +4,14 @@ import copy
 import importlib
 import importlib.util
 import sys
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import override, rules
 from tests.modules.layers import Lambda, gradient, ruled
@@ -95,6 +97,27 @@ def test_the_resnet_mapping_refuses_a_norm_that_it_cannot_place():
         rules.resnet_lrp(model, 0, 1)
 
 
+def test_the_resnet_mapping_refuses_a_norm_that_opens_its_block():
+    block = nn.Sequential(nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 2, 1))
+    with pytest.raises(ValueError, match=r"batch norm '1\.0'"):
+        rules.resnet_lrp(nn.Sequential(nn.Conv2d(1, 2, 1), block), 0, 1)
+
+
+def test_a_parametrised_weight_is_shared_out_as_a_plain_one():
+    plain, x = nn.Conv1d(2, 3, 2), torch.randn(1, 2, 5)
+    normed = nn.utils.parametrizations.weight_norm(copy.deepcopy(plain))
+    assert_close(*(gradient(ruled(layer, rules.ZPlusLRP), x) for layer in (normed, plain)))
+
+
+def test_a_layer_that_is_not_linear_in_its_weight_is_refused():
+    class Standardised(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, F.normalize(self.weight))
+
+    with pytest.raises(RuntimeError, match=r"must be linear.*GammaLRP"):
+        gradient(ruled(Standardised(8, 4), rules.GammaLRP), torch.randn(3, 8))
+
+
 def held_norm(x, centred, weight, eps):
     x = x - x.mean(-1, keepdim=True) if centred else x
     return weight * x / (x.square().mean(-1, keepdim=True) + eps).sqrt().detach()
@@ -110,6 +133,46 @@ def test_normalization_holds_the_deviation_constant(centred, by, device, dtype):
     key = "" if by == "module" else (F.layer_norm, F.rms_norm)
     with override(norm, {key: rules.NormalizationLRP}):
         assert_close(gradient(norm, x, g), expected)
+
+
+class CentringNorm(nn.Module):
+    def forward(self, x):
+        x = x - x.mean(-1, keepdim=True)
+        return 2 * x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() + 1
+
+
+class OffsetLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return F.layer_norm(x, (5,), self.weight + 1, self.bias, 0.1)
+
+
+@pytest.mark.parametrize("by", ["module", "mapping"])
+@pytest.mark.parametrize("build", [CentringNorm, lambda: OffsetLayerNorm(5)])
+def test_a_written_out_norm_has_its_deviation_held(build, by):
+    model, (x, g) = build(), torch.randn(2, 3, 5)
+    mapping = {"": rules.NormalizationLRP} if by == "module" else rules.transformer_lrp(model)
+    with warnings.catch_warnings(), override(model, mapping):
+        warnings.filterwarnings("ignore", "the key for")
+        for got in (gradient(model, x, g), torch.func.vjp(model, x)[1](g)[0]):
+            assert_close(got, gradient(lambda x: held_norm(x, True, 2, 0.1), x, g))
+
+
+def test_normalization_refuses_a_gate_and_a_layer_that_is_no_norm():
+    gated = ruled(Lambda(lambda x, gate: F.normalize(x) * gate), rules.NormalizationLRP)
+    for model in (lambda x: gated(x, x), ruled(nn.Tanh(), rules.NormalizationLRP)):
+        with pytest.raises(RuntimeError, match="must be a layer norm"):
+            gradient(model, torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("setting", ["checkpoint", "vmap", "inside a rule", "a view"])
+def test_a_weight_is_no_factor_that_varies(setting):
+    model = Lambda(lambda x: x * (model.gain.t() if setting == "a view" else model.gain))
+    model.gain, x = nn.Parameter(torch.full((1, 1), 2.0)), torch.ones(1, 1, requires_grad=True)
+    around = {"": rules.ScaleGradient(1)} if setting == "inside a rule" else {}
+    run = {"checkpoint": lambda x: checkpoint(model, x, use_reentrant=False)}
+    with override(model, {torch.mul: rules.UniformLRP, **around}):
+        {**run, "vmap": torch.vmap(model)}.get(setting, model)(x).sum().backward()
+    assert x.grad.item() == 2
 
 
 def test_identity_and_uniform_rules_conserve_relevance():

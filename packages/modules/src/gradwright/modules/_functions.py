@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ._copies import Copies
 from ._modes.dispatch import apply_rule
 from ._rule import BackwardModule
 from ._runtime.checkpoints import note_scope
@@ -22,9 +23,11 @@ from ._wrapper import Wrapper
 
 class _Current(threading.local):
     call: "tuple[Any, Callable[..., Any]] | None" = None  # an op, and how the model spelled it
+    copies: Copies | None = None  # those of the outermost running call of a model
 
 
 _current = _Current()
+_READS_NO_VALUES = frozenset({"get", "size", "dim", "numel", "len"})  # `get` is any attribute
 
 
 class Operation(nn.Module):
@@ -41,11 +44,16 @@ class Operation(nn.Module):
         return function(*args, **kwargs)
 
 
-def _spelled(call: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _spelled(
+    call: Any, results: list[Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run `forward` with this spelling. Its result takes the place of a None in `results`."""
     outer = _current.call
     try:
         _current.call = call
-        return forward(*args, **kwargs)
+        result = forward(*args, **kwargs)
+        results[:] = [result for _ in results]
+        return result
     finally:
         _current.call = outer
 
@@ -77,7 +85,15 @@ class FunctionRules(Wrapper):
                 "graph for inference"
             )
         forward = self._beneath(self._module)
-        return within([*active_scopes(), self.scope], forward, *args, **kwargs)
+        outer = _current.copies
+        try:
+            copies = _current.copies = outer or Copies()
+            result = within([*active_scopes(), self.scope], forward, *args, **kwargs)
+            if copies.partners:
+                within((), copies.check, result)
+            return result
+        finally:
+            _current.copies = outer
 
 
 class _RuledScope(Scope):
@@ -92,6 +108,11 @@ class _RuledScope(Scope):
     ) -> Any:
         _refuse_compile()
         spelling, kwargs = spelling_of(func), kwargs or {}
+        copies = _current.copies
+        if copies is not None and copies.partners and spelling.op not in _READS_NO_VALUES:
+            if spelling.op == "setitem":
+                within((), copies.forget, args[0], args[2])
+            within((), copies.check, (args, kwargs))
         if spelling.op in self.rules and any(map(differentiable, nests.leaves((args, kwargs)))):
             return self._apply(func, spelling, args, kwargs)
         if spelling.inner and not spelling.inner.isdisjoint(self.rules):
@@ -112,8 +133,13 @@ class _RuledScope(Scope):
         if spelling.swapped and len(args) > 1:
             args, func = (args[1], args[0], *args[2:]), partial(_swapped, func)
         inplace = spelling.inplace or kwargs.get("inplace") is True
-        around = partial(_spelled, (spelling.op, func))
-        return apply_rule(self.rules[spelling.op], args, kwargs, around, inplace)
+        results: list[Any] = [None]
+        around = partial(_spelled, (spelling.op, func), results)
+        ruled = apply_rule(self.rules[spelling.op], args, kwargs, around, inplace)
+        plain = results.pop()  # a replay of forward finds no place, and so keeps nothing alive
+        if _current.copies is not None and not inplace and plain is not ruled:
+            within((), _current.copies.note, spelling.op, (args, kwargs), plain, ruled)
+        return ruled
 
 
 def _swapped(function: Any, first: Any, second: Any, /, *args: Any, **kwargs: Any) -> Any:

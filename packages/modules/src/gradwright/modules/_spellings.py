@@ -24,10 +24,27 @@ _SYNONYMS = {
     "subtract": "sub",
     "true_divide": "div",
     "truediv": "div",
-    "linalg_matmul": "matmul",
+    "gammaln": "lgamma",
+    "ger": "outer",
+    "inverse": "linalg_inv",
+    "moveaxis": "movedim",
+    "multigammaln": "mvlgamma",
+    "orgqr": "linalg_householder_product",
+    "psi": "digamma",
+    "row_stack": "vstack",
+    "swapaxes": "transpose",
+    "swapdims": "transpose",
+    **{f"linalg_{name}": name for name in ("det", "matmul", "matrix_exp", "matrix_power")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
+_SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.Tensor.polygamma_, torch.embedding)
+# The required positional arguments of the functions whose stand-ins in torch give others.
+_MISDESCRIBED: dict[Any, tuple[str, ...]] = {
+    torch.where: ("condition", "input", "other"),
+    torch.Tensor.where: ("input", "condition", "other"),
+    torch.linalg.solve_triangular: ("input", "B"),
+}
 _DISPATCH_TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
@@ -45,12 +62,12 @@ def spelling_of(function: Any) -> Spelling:
     is_operator, bare = name.endswith("__"), name.strip("_")
     prefix = bare[0] if is_operator and bare[1:] in _OPERATORS and bare[0] in "ir" else ""
     inplace = prefix == "i" or (name.endswith("_") and not is_operator)
-    swapped = prefix == "r" or function is torch.Tensor.where
+    swapped = prefix == "r" or any(function is other for other in _SWAPPED)
     return Spelling(_op(bare[len(prefix) :]), inplace, swapped, _inner_ops(function))
 
 
 def _op(name: str) -> str:
-    name = name.strip("_").removeprefix("special_")
+    name = name.strip("_").removeprefix("special_").removesuffix("_with_indices")
     return _SYNONYMS.get(name, name)
 
 
@@ -84,6 +101,7 @@ def by_position(
     """Turn `torch.add(a, other=b)` into `torch.add(a, b)`. Optional arguments stay as they are."""
     kwargs = dict(kwargs)
     for name in _required(function)[len(args) :]:
+        name = "self" if name == "input" and "self" in kwargs else name  # torch takes either
         if name not in kwargs:
             break
         args += (kwargs.pop(name),)
@@ -92,6 +110,8 @@ def by_position(
 
 @lru_cache(maxsize=4096)
 def _required(function: Any) -> tuple[str, ...]:
+    if function in _MISDESCRIBED:
+        return _MISDESCRIBED[function]
     # A built-in has no signature, but torch keeps a Python stand-in for each that does.
     stand_ins = torch.overrides.get_testing_overrides()
     in_torch: Any = vars(torch).get(spelling_of(function).op)

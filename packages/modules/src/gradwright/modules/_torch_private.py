@@ -95,6 +95,11 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that `tensor` is a view of, if any."""
+    return tensor._base
+
+
 def backward_will_reach(node: object) -> bool:
     """Whether the running backward pass has a use for a gradient sent to `node`."""
     try:

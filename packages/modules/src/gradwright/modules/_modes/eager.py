@@ -55,8 +55,15 @@ class EagerForward(Forward):
         self.memo.mutates |= bool(mutated)
         for index in range(self.arguments):
             tensor = self.tensors[index]
-            if differentiable(tensor) and private.version(tensor) != self.versions[index]:
-                raise late_mutation(self.rule, self.layer)
+            # An op may update statistics that it is given, as instance norm does.
+            matters = differentiable(tensor) if self.known_inplace is None else self.varies(index)
+            if matters and private.version(tensor) != self.versions[index]:
+                if self.known_inplace is None:
+                    raise late_mutation(self.rule, self.layer)
+                raise RuntimeError(
+                    f"the op under {describe(self.rule, self.layer)} changes an argument in place "
+                    "that it does not return, so it cannot take a rule; put the rule on a module"
+                )
         return mutated
 
     def edges(self, outputs: list[Tensor]) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._runtime.call import BoundRule, Call, TrueVjp, describe
+from .._runtime.true_vjp import is_weight
 from .._state import nests
 from .._state.containers import Container, Entry, inner_entries
 from .._state.nests import Placeholder
@@ -160,6 +161,7 @@ class Forward:
             args=self.args,
             kwargs=self.kwargs,
             inputs=self.inputs,
+            weights=[i for i, t in enumerate(self.originals) if is_weight(t, self.traced)],
             result=self.result,
             edges=edges,
             outputs=self.outputs,
@@ -196,11 +198,24 @@ class Forward:
         original = self.originals[index]
         if original.is_leaf and original.requires_grad and not self.known_inplace:
             return
+        if self.used[index].shape != original.shape:
+            self.reshape(original, self.used[index].shape)
         for position, tensor in enumerate(results):
             if tensor is self.used[index]:
                 table[self.first + position] = original.copy_(table[self.first + position])
                 return
         original.copy_(self.used[index])
+
+    def reshape(self, original: Tensor, shape: torch.Size) -> None:
+        """Repeat a `squeeze_` or an `unsqueeze_`."""
+        if [n for n in original.shape if n != 1] != [n for n in shape if n != 1]:
+            raise RuntimeError(
+                f"the forward pass under {describe(self.rule, self.layer)} changed the shape of an "
+                "input in place; use the op that returns a new tensor, as `t` for `t_`"
+            )
+        original.squeeze_()
+        for axis in [axis for axis, n in enumerate(shape) if n == 1]:
+            original.unsqueeze_(axis)
 
     def check_transparent(self, result: Any) -> None:
         """A result that hides its tensors would go back by their true gradient, unnoticed."""

@@ -58,6 +58,7 @@ class Call:
     args: Sequence[Any]  # a template per positional argument
     kwargs: Any  # a template
     inputs: Sequence[Any]  # the arguments that `backward` returns gradients for
+    weights: Sequence[int]  # the arguments that are parameters, which a saved tensor may not show
     result: Any  # a template
     edges: Sequence[int]  # the inputs of the node
     outputs: Sequence[int]  # the outputs of the node

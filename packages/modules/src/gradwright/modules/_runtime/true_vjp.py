@@ -12,14 +12,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from .._state import nests
 from .._state.cleanup import run_and_undo
 from .._state.owners import Place, holdings
 from .._state.substitution import substituted
-from .._torch_private import BUFFERS, func_levels, outside_vmaps, traceable_grad
+from .._torch_private import BUFFERS, base_of, func_levels, outside_vmaps, traceable_grad
 from .call import Gradients
 
 
@@ -37,6 +37,13 @@ def stand_in(tensor: Tensor) -> Tensor:
     aliased = tensor[...] if plain else alias(tensor)
     aliased.__dict__ = tensor.__dict__
     return aliased
+
+
+def is_weight(tensor: Tensor, traced: bool) -> bool:
+    """Whether `tensor` is a parameter or a view of one, such as `weight.T` or a stand-in."""
+    return isinstance(tensor, nn.Parameter) or (
+        not traced and isinstance(base_of(tensor), nn.Parameter)
+    )
 
 
 def _paired(roots: Sequence[Any], cotangents: Gradients) -> tuple[list[Any], list[Any]]:

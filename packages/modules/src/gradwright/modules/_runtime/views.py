@@ -155,7 +155,8 @@ def view_of(owner: Any, values: dict[tuple[str, str], Any], traced: bool) -> Any
     if isinstance(owner, nn.Module):
         for store in (PARAMETERS, BUFFERS):
             attributes[store] = (dict if traced else _Registry)(attributes[store].items())
-        if "parametrizations" in attributes[CHILDREN]:
+        # A view keeps the child, but has the plain class already.
+        if "parametrizations" in attributes[CHILDREN] and kind.__name__.startswith("Parametrized"):
             kind = kind.__bases__[0]  # without the properties that would evaluate them again
     for (store, name), value in values.items():
         if store in (PARAMETERS, BUFFERS):

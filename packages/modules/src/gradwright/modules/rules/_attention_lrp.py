@@ -4,14 +4,22 @@ Relevance travels as a gradient: that of an activation is its value times its gr
 layers, sums and softmax, the paper's rules are then the true gradient, so they need none here.
 """
 
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from .._rule import BackwardModule
-from .._state.nests import leaves, map_tensors
+from .._spellings import spelling_of
+from .._state.nests import Placeholder, leaves, map_tensors
+
+_NORMS = ("layer_norm", "rms_norm")
+_ROOTS = ("sqrt", "rsqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
+_RMS_NAMES = ("RMSNorm", "T5LayerNorm")  # how the names of classes that are RMS norms end
 
 
 class IdentityLRP(BackwardModule):
@@ -35,18 +43,19 @@ def _times_ratio(grad: Tensor, y: Tensor, x: Tensor) -> Tensor:
 class UniformLRP(BackwardModule):
     """For a product of n factors that depend on the input, which share alike: `vjp(g) / n`.
 
-    A factor counts if this pass needs its gradient and it is not a parameter, so scaling by a
-    constant or a weight keeps its true gradient. `scaled_dot_product_attention` counts as its two
-    products: the query and the key get a quarter each, and the value half.
+    A factor counts if this pass needs its gradient and it is not a parameter or a view of one, so
+    scaling by a constant or a weight keeps its true gradient. `scaled_dot_product_attention` counts
+    as its two products: the query and the key get a quarter each, and the value half.
     """
 
     saves = ("inputs", "vjp")
     linear = True
 
     def backward(self, grad: Tensor) -> Any:
+        run = self._running("inputs")
         varies = [
-            isinstance(x, Tensor) and not isinstance(x, nn.Parameter) and self.needs_grad(x)
-            for x in leaves(self._operands())
+            isinstance(x, Placeholder) and x.index not in run.call.weights and run.needs(x.index)
+            for x in leaves(run.call.inputs)
         ]
         true = self.vjp(grad)
         op = getattr(self.layer, "op", None)
@@ -65,8 +74,8 @@ class UniformLRP(BackwardModule):
 class NormalizationLRP(BackwardModule):
     """For layer norm and RMS norm: the gradient with the standard deviation held constant.
 
-    It takes `nn.LayerNorm`, `nn.RMSNorm` and their functions. Any other module is taken for an RMS
-    norm that is written out, as in most language models, for which this is `IdentityLRP`.
+    It takes `nn.LayerNorm`, `nn.RMSNorm` and their functions, and modules that write such a norm
+    out in plain ops, as most language models do. In those, every square root is held constant.
     """
 
     saves = ("inputs", "outputs")
@@ -74,28 +83,93 @@ class NormalizationLRP(BackwardModule):
 
     def backward(self, grad: Tensor) -> Tensor:
         layer: Any = self.layer
-        x, op = self._operands()[0], getattr(layer, "op", None)
-        centred = op == "layer_norm" or isinstance(layer, nn.LayerNorm)
-        if op in ("layer_norm", "rms_norm"):
-            names = ("input", "normalized_shape", "weight", *["bias"] * centred, "eps")
-            given = dict(zip(names, self._running("inputs").positional(), strict=False))
-            given.update(self.kwargs)
-            shape, weight = given["normalized_shape"], given.get("weight")
-            eps = given.get("eps", 1e-5 if centred else None)
-        elif isinstance(layer, (nn.LayerNorm, nn.RMSNorm)):
-            shape, weight, eps = layer.normalized_shape, layer.weight, layer.eps
-        elif op is None and getattr(layer, "bias", None) is None:
-            return _times_ratio(grad, self.outputs, x)
+        x, op, kind = self._operands()[0], getattr(layer, "op", None), type(layer)
+        run = self._running("inputs")
+        if op in _NORMS:
+            settings = _settings(op, run.positional(), self.kwargs)
+        elif kind.forward in (nn.LayerNorm.forward, nn.RMSNorm.forward):
+            op = "layer_norm" if isinstance(layer, nn.LayerNorm) else "rms_norm"
+            settings = _settings(op, [x, layer.normalized_shape, layer.weight], {"eps": layer.eps})
+        elif op is not None or any(self.needs_input_grad[1:]):
+            raise RuntimeError("the layer must be a layer norm or an RMS norm of one input")
+        elif kind.__name__.endswith(_RMS_NAMES) and getattr(layer, "bias", None) is None:
+            return _times_ratio(grad, self.outputs, x)  # its forward may be a fused kernel
         else:
-            raise RuntimeError("the layer must be a layer norm, or an RMS norm without a bias")
-        dims = list(range(-1 if isinstance(shape, int) else -len(shape), 0))
-        wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        grad = grad.to(wide.dtype) if weight is None else grad.to(wide.dtype) * weight
-        if centred:
-            wide, grad = wide - wide.mean(dims, True), grad - grad.mean(dims, True)
-        eps = torch.finfo(wide.dtype).eps if eps is None else eps
-        gradient: Tensor = grad * (wide.square().mean(dims, True) + eps).rsqrt()
-        return gradient.to(x.dtype)
+            return self._written_out(grad, *run.positional())
+        weight = settings["weight"]
+        grad = grad.to(torch.promote_types(x.dtype, torch.float32))
+        # With the deviation held, normalising is a symmetric linear map, and so its own VJP.
+        return _normalized(op, grad if weight is None else grad * weight, settings).to(x.dtype)
+
+    def _written_out(self, grad: Tensor, x: Tensor, *others: Any) -> Tensor:
+        holding, kwargs = _HoldingDeviations(), self.kwargs
+
+        def forward(x: Tensor) -> Any:
+            with holding:
+                return self.forward(x.clone(), *others, **kwargs)
+
+        y, pull_back = torch.func.vjp(forward, x)[:2]
+        if not holding.found:
+            raise RuntimeError(
+                "the layer must be a layer norm or an RMS norm, but it takes no square root"
+            )
+        gradient: Tensor = pull_back(grad.to(y.dtype))[0]
+        return gradient
+
+
+def _settings(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a norm's function, by name."""
+    centred = op == "layer_norm"
+    names = ("input", "normalized_shape", "weight", *["bias"] * centred, "eps")
+    defaults = {"weight": None, "bias": None, "eps": 1e-5 if centred else None}
+    return {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+
+
+def _normalized(op: Any, value: Tensor, settings: dict[str, Any]) -> Tensor:
+    """`value`, centred if the norm centres, over the standard deviation of the norm's input."""
+    x, shape, eps = settings["input"], settings["normalized_shape"], settings["eps"]
+    dims = list(range(-1 if isinstance(shape, int) else -len(shape), 0))
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if op == "layer_norm":
+        x, value = x - x.mean(dims, True), value - value.mean(dims, True)
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    normalized: Tensor = value * (x.square().mean(dims, True) + eps).rsqrt()
+    return normalized
+
+
+class _HoldingDeviations(TorchFunctionMode):
+    """Runs a norm's forward pass with no gradient through its standard deviation."""
+
+    found = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        op, kwargs = spelling_of(func).op, kwargs or {}
+        if op in _NORMS:
+            self.found, given = True, _settings(op, args, kwargs)
+            x = given["input"]
+            y = _normalized(op, x, {**given, "input": x.detach()})
+            y = y if given["weight"] is None else y * given["weight"]
+            return (y if given["bias"] is None else y + given["bias"]).to(x.dtype)
+        result = func(*args, **kwargs)
+        halves = op == "pow" and any(type(a) is float and abs(a) == 0.5 for a in args[1:])
+        if op in _ROOTS or halves:
+            self.found = True
+            return result.detach_() if spelling_of(func).inplace else result.detach()
+        return result
+
+
+def _is_written_out_norm(module: nn.Module) -> bool:
+    kind = type(module)
+    if kind.__name__.endswith(_RMS_NAMES):
+        return True
+    if "Norm" not in kind.__name__ or any(module.children()):
+        return False
+    code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+    names = set(getattr(code, "co_names", ()))
+    # Without a statistic of its input, it is a frozen batch norm or the like, which is linear.
+    return bool(names & {*_ROOTS, "pow"}) and bool(names & {"mean", "var", "var_mean", "std"})
 
 
 def transformer_lrp(model: nn.Module) -> dict[Any, BackwardModule]:
@@ -109,10 +183,16 @@ def transformer_lrp(model: nn.Module) -> dict[Any, BackwardModule]:
         model: The model, in evaluation mode.
     """
     kinds = dict.fromkeys(type(module) for module in model.modules())
-    activations = [kind for kind in kinds if kind.__module__ == "transformers.activations"]
-    norms = [kind for kind in kinds if kind.__name__.endswith(("RMSNorm", "T5LayerNorm"))]
+    activations = [
+        kind
+        for kind in kinds
+        if kind.__module__ == "transformers.activations"
+        or (kind.__module__.startswith("transformers.") and kind.__name__.lower().endswith("gelu"))
+    ]
+    norms = dict.fromkeys(map(type, filter(_is_written_out_norm, model.modules())))
     products = (torch.mul, torch.matmul, torch.mm, torch.bmm, torch.baddbmm, torch.einsum)
-    elementwise = (functional.relu, functional.gelu, functional.silu, functional.mish, torch.tanh)
+    names = ("relu", "gelu", "silu", "mish", "elu", "selu", "celu", "hardswish")
+    elementwise = [torch.tanh, *[getattr(functional, name) for name in names]]
     return {
         (*products, functional.scaled_dot_product_attention): UniformLRP(),
         (*elementwise, *activations): IdentityLRP(),

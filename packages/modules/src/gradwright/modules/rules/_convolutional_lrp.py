@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .._rule import BackwardModule
 from .._runtime.views import view_of
+from .._torch_private import func_levels
 from ._arguments import non_negative, number, positive
 from ._attribution import EpsilonLRP
 
@@ -20,6 +21,7 @@ Self = TypeVar("Self", bound="_WeightedLRP")
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_LINEAR = tuple(kind.forward for kind in (nn.Linear, *_CONVOLUTIONS))
 
 
 class _WeightedLRP(BackwardModule):
@@ -50,6 +52,7 @@ class _WeightedLRP(BackwardModule):
         weight, bias = self.weight.to(wide), getattr(self, "bias", None)
         bias, grad = None if bias is None else bias.to(wide), grad.to(wide)
         with torch.autocast(x.device.type, enabled=False):
+            self._check_linear(x.to(wide), weight)
             if self.norm is not None:
                 weight, bias, grad = self._folded(weight, bias, grad)
             return self._share(x.to(wide), weight, bias, grad).to(x.dtype)
@@ -75,6 +78,22 @@ class _WeightedLRP(BackwardModule):
         values = {("attribute", "weight"): weight, ("attribute", "bias"): bias}
         layer = view_of(self.layer, values, torch.compiler.is_dynamo_compiling())
         return lambda x: type(layer).forward(layer, x)
+
+    def _check_linear(self, x: Tensor, weight: Tensor) -> None:
+        """A forward pass of the user's own may standardise the weight, or add an activation."""
+        kind: Any = type(self.layer)
+        if kind.forward in _LINEAR or torch.compiler.is_dynamo_compiling():
+            return
+        x, weight = x.detach(), weight.detach()
+        whole = self._map(weight, None)(x)
+        parts = self._map(weight.clamp(min=0), None)(2 * x) / 2
+        parts = parts - self._map(weight.clamp(max=0), None)(-x)
+        apart = (whole - parts).norm() > 0.02 * whole.norm() + self.epsilon  # TF32 rounds coarsely
+        if func_levels(apart)[-1].any():
+            raise RuntimeError(
+                "the layer must be linear in its input and in its `weight`, which this one is not; "
+                "use EpsilonLRP on it"
+            )
 
     def _stable(self, z: Tensor) -> Tensor:
         return torch.where(z >= 0, z + self.epsilon, z - self.epsilon)
@@ -198,17 +217,21 @@ def resnet_lrp(
         epsilon: The stabiliser of every rule.
 
     Raises:
-        ValueError: If there is no convolution, or a batch norm follows no layer of its size.
+        ValueError: If there is no convolution, or a batch norm follows no layer of its size
+            in its own block.
     """
     leaves = [(name, m) for name, m in model.named_modules() if _is_leaf(name, m)]
     norms = {}
-    for (_, before), (name, module) in zip([("", None), *leaves], leaves, strict=False):
+    for (place, before), (name, module) in zip([("", None), *leaves], leaves, strict=False):
         if isinstance(module, _BATCH_NORMS):
             fits = isinstance(before, (nn.Linear, *_CONVOLUTIONS))
+            # A norm that opens its block, as in a pre-activation ResNet, follows a residual sum.
+            fits = fits and place.startswith("".join(name.rpartition(".")[:2]))
             if before is None or not fits or before.weight.shape[0] != module.num_features:
                 raise ValueError(
                     f"the batch norm {name!r} of `model` is not registered right after a layer of "
-                    "its size; write the mapping yourself, and give each rule its `norm`"
+                    "its size in its own block; write the mapping yourself, and give each rule its "
+                    "`norm`"
                 )
             norms[before] = module
     chosen: dict[Any, BackwardModule] = {}
