@@ -348,3 +348,19 @@ def test_a_ruled_view_may_change_in_place_where_nothing_is_lost(name):
     expected = SETTINGS[name](model, x)
     with override(model, {(Tensor.view, Tensor.__getitem__): rules.ScaleGradient(1)}):
         assert_close(SETTINGS[name](model, x), expected)
+
+
+@pytest.mark.parametrize("name", ["backward", "jacrev", "checkpoint"])
+@pytest.mark.parametrize("place", ["", "0"])
+@pytest.mark.parametrize("part", ["forward", "0"])
+def test_a_backward_that_runs_the_layer_again_meets_the_rules_on_functions(part, place, name):
+    class Recomputes(BackwardModule):
+        needs_true_grad = False
+
+        def backward(self, grad):
+            return torch.func.vjp(getattr(self, part), self.inputs)[1](grad)[0]
+
+    model, x = nn.Sequential(nn.Sequential(nn.Tanh())), torch.randn(3)
+    expected = 3 * SETTINGS[name](model, x)
+    with override(model, {place: Recomputes, torch.tanh: rules.ScaleGradient(3)}):
+        assert_close(SETTINGS[name](model, x), expected)

@@ -68,8 +68,9 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, 
     try:  # as `run_and_undo`, which cannot hold a `yield`
         try:
             in_force: dict[Any, BackwardModule] = {}
-            matched = _put_on_functions(model, on_ops, in_force, made)
             _put_on_modules(model, modules, on_modules, in_force, made)
+            # These come last, so that they are in force around a rule on the model itself.
+            matched = _put_on_functions(model, on_ops, in_force, made)
             yield in_force
         finally:
             remove_all()

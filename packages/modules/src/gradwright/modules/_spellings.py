@@ -38,7 +38,7 @@ _SYNONYMS = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
-_SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.Tensor.polygamma_, torch.embedding)
+_SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.embedding)
 # The required positional arguments of the functions whose stand-ins in torch give others.
 _MISDESCRIBED: dict[Any, tuple[str, ...]] = {
     torch.where: ("condition", "input", "other"),

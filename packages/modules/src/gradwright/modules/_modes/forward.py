@@ -156,6 +156,7 @@ class Forward:
             saves=self.saves,
             traced=self.traced,
             autocast=(device, torch.get_autocast_dtype(device)) if casts else None,
+            in_scope=self.around if self.known_inplace is None else None,  # only ops know that
             size=len(self.tensors),
             shapes=[tensor.shape for tensor in self.tensors[: self.first]],
             args=self.args,

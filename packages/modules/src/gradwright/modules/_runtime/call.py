@@ -53,6 +53,7 @@ class Call:
     saves: tuple[str, ...]
     traced: bool
     autocast: tuple[str, torch.dtype] | None
+    in_scope: Callable[..., Any] | None  # runs a function under the call's rules on functions
     size: int  # of the table
     shapes: Sequence[torch.Size]  # of each tensor before the result
     args: Sequence[Any]  # a template per positional argument

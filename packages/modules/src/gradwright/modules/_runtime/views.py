@@ -5,6 +5,7 @@ A *view* of a rule or a module is a shallow copy that holds the state of one cal
 """
 
 from collections.abc import Iterator
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,6 +53,9 @@ class Views:
             put(view, "_state", self.of(owner._state))
         if owner is call.layer and "_inputs" in owner.__dict__:
             self._serve_analogvnn(view)
+        if call.in_scope is not None and not call.rule._ready_made:
+            # A backward that runs the layer again, as a reversible one does, meets the same rules.
+            put(view, "forward", partial(call.in_scope, view.forward))
         return view
 
     def _rebind_rules(self, module: Any, view: Any) -> None:
