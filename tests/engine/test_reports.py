@@ -50,9 +50,10 @@ def test_profile_leaves_no_hook_and_no_grad_wherever_it_is_interrupted(native, m
     plan = Plan(hidden.cos(), x)
     monkeypatch.setattr("gc.get_objects", lambda: [hidden])  # Only to save time.
     runs = interrupted_runs(lambda: plan.profile(repeats=1), engine)
-    states = [(plan.mode, hidden.grad) for _ in runs]
+    lazy = [torch.nn.UninitializedParameter()]
+    states = [(plan.mode, hidden.grad, torch.overrides.has_torch_function(lazy)) for _ in runs]
     assert len(states) > 100
-    assert set(states) == {("replay", None)}
+    assert set(states) == {("replay", None, True)}
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import RemovableHandle
 
 from ._graph import children, shapes_of
-from ._torch_private import forward_results, saved_tensors, without_overrides
+from ._torch_private import forward_results, saved_tensors, unobserved
 
 
 @dataclass(frozen=True)
@@ -98,13 +98,7 @@ def _time(stopwatches: dict[Node, _Stopwatch], run: Callable[[], object], repeat
     # No node lists the tensors that called `retain_grad`.
     tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
     retained: list[tuple[Tensor, Tensor | None]] = []
-    guard = without_overrides()
-    try:
-        with guard:
-            retained += [(tensor, tensor.grad) for tensor in tensors if tensor.retains_grad]
-    except KeyboardInterrupt:
-        guard.__exit__(None, None, None)
-        raise
+    unobserved(lambda: retained.extend((t, t.grad) for t in tensors if t.retains_grad))
 
     def revert() -> None:
         for handle in handles:

@@ -1,6 +1,6 @@
 """Every private torch name that the Python side of this package uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -9,8 +9,18 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 in_transform = torch._C._are_functorch_transforms_active
-# A context in which reading a tensor's attributes runs no `__torch_function__`.
-without_overrides = torch._C.DisableTorchFunction
+
+
+def unobserved(run: Callable[[], object]) -> None:
+    """Call `run` without `__torch_function__`, which is on again afterwards even after Ctrl-C."""
+    core: Any = torch._C
+    before = core._get_torch_function_state()
+    try:
+        with core.DisableTorchFunction():
+            run()
+    except KeyboardInterrupt:
+        core._set_torch_function_state(before)
+        raise
 
 
 def transform_level(tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ._torch_private import without_overrides
+from ._torch_private import unobserved
 
 Result = TypeVar("Result")
 
@@ -44,8 +44,8 @@ class Changes:
                 if tensor.grad is not gradient:
                     tensor.grad = gradient
 
-        self.undo.append(lambda: _unobserved(put_back))
-        _unobserved(set_aside)
+        self.undo.append(lambda: unobserved(put_back))
+        unobserved(set_aside)
 
     def revert(self) -> None:
         for handle in self._handles:
@@ -53,17 +53,6 @@ class Changes:
         for undo in reversed(self.undo):
             undo()
         self._handles, self.undo = [], []
-
-
-def _unobserved(run: Callable[[], None]) -> None:
-    """Call `run` without `__torch_function__`, which is on again afterwards even after Ctrl-C."""
-    guard = without_overrides()
-    try:
-        with guard:
-            run()
-    except KeyboardInterrupt:
-        guard.__exit__(None, None, None)
-        raise
 
 
 def with_changes(run: Callable[[Changes], Result]) -> Result:

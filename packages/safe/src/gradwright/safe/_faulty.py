@@ -206,7 +206,8 @@ def _attention(node: Node) -> Backward:
             later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
             scores = scores.masked_fill(later, -math.inf)
         blind = scores.isneginf().all(-1, keepdim=True)  # These queries give zeros.
-        return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ value
+        weights: Tensor = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        return weights @ value
 
     scale, mask, causal = (saved(node, name) for name in ("scale", "attn_mask", "is_causal"))
     return _backward_of(

@@ -163,7 +163,7 @@ class Pullback:
             # A device's thread would hold on to the cotangents for a while, and number the new
             # nodes apart from the old, so that a later pass would not take them first.
             with torch.autograd.set_multithreading_enabled(False):
-                return torch.autograd.grad(
+                gradients: Gradients = torch.autograd.grad(
                     outputs,
                     inputs,
                     cotangents,
@@ -172,6 +172,7 @@ class Pullback:
                     allow_unused=True,
                     is_grads_batched=is_grads_batched,
                 )
+            return gradients
 
         if self._source is not None and self._batchable and not self._source._ran_python:
             return backward(self._outputs, self._inputs)  # The source's pass met no hook here.

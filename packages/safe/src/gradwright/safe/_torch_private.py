@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -136,3 +137,15 @@ def forward_stack(node: Node) -> list[str]:
 def without_overrides() -> Any:
     """A context in which reading a tensor's attributes runs no `__torch_function__`."""
     return torch._C.DisableTorchFunction()
+
+
+def unobserved(run: Callable[[], object]) -> None:
+    """Call `run` without `__torch_function__`, which is on again afterwards even after Ctrl-C."""
+    core: Any = torch._C
+    before = core._get_torch_function_state()
+    try:
+        with core.DisableTorchFunction():
+            run()
+    except KeyboardInterrupt:
+        core._set_torch_function_state(before)
+        raise
