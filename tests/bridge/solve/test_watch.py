@@ -31,6 +31,7 @@ def test_third_derivatives_through_fused_norms(name):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it")
 def test_a_fused_op_that_cannot_be_written_out_stops_at_the_order_that_is_wrong():
     p = torch.randn(3, dtype=torch.float64)
     norm = torch.jit.trace(nn.LayerNorm(3, elementwise_affine=False), p)

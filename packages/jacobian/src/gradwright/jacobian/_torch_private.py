@@ -210,7 +210,8 @@ class Fsdp2:
         settings += [(state._state_ctx, "is_last_backward", True) for state in self._states]
         for group in self.groups:
             settings += [(group, "reduce_grads", True), (group, "all_reduce_grads", True)]
-            settings += [(p, "unsharded_accumulated_grad", None) for p in group.fsdp_params]
+            name = "unsharded_accumulated_grad"  # In torch 2.16 it only reads the gathered `.grad`.
+            settings += [(p, name, None) for p in group.fsdp_params if name in vars(p)]
             tensors = [t for pair in self.parameters(group) for t in pair if t is not None]
             settings += [(tensor, "grad", None) for tensor in tensors]
         with contextlib.ExitStack() as undo:

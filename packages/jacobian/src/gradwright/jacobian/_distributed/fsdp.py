@@ -251,7 +251,7 @@ class Shards:
                 used = ranks.any([tensor.grad is not None for tensor in tensors])
                 for tensor, is_used in zip(tensors, used, strict=True):
                     if is_used and tensor.grad is None:
-                        tensor.grad = torch.zeros_like(tensor)
+                        tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype)
                 ranks.meet(3 + 3 * numbers[id(group)])
 
         with model.announcing(before_gathering, before_reducing):
