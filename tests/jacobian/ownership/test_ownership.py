@@ -412,3 +412,26 @@ def test_a_hook_on_an_expert_without_tokens_still_runs():
     x = torch.randn(12, 3)
     losses = per_sample(busy(x).index_put((nobody,), idle(x[nobody])))
     assert assert_exact(losses, [*busy.parameters(), *idle.parameters()]) <= FAST
+
+
+def with_a_hook_that_adds(hidden):
+    hidden.register_hook(lambda g: g + 1)
+    return hidden
+
+
+@pytest.mark.parametrize(
+    "branch",
+    [
+        lambda hidden, nobody: with_a_hook_that_adds(hidden)[nobody],
+        lambda hidden, nobody: Auxiliary.apply(hidden, hidden.square().mean())[nobody],
+        lambda hidden, nobody: Auxiliary.apply(hidden[nobody], hidden.square().mean()),
+    ],
+    ids=["hook", "function", "function of nothing"],
+)
+@pytest.mark.parametrize("alone", [False, True])
+def test_what_is_added_to_zeros_counts_in_a_branch_that_selects_nothing(branch, alone):
+    busy, idle, nobody = nn.Linear(3, 3), nn.Linear(3, 3), torch.zeros(12, dtype=torch.bool)
+    x = torch.randn(12, 3)
+    picked = branch(idle(x).tanh(), nobody)
+    losses = per_sample((x if alone else busy(x)).index_put((nobody,), picked))
+    assert_exact(losses, [*busy.parameters(), *idle.parameters()])

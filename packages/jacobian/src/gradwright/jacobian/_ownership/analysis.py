@@ -59,14 +59,16 @@ class Ownership:
 
     @functools.cached_property
     def sites(self) -> dict[int, dict[Slot, UnitsByOutput]]:
-        """The slots whose rows are needed and may not be zero, by node."""
+        """The slots whose rows are needed, by node.
+
+        Those that get only zeros count, since a hook above them may make something of zeros.
+        """
         needed = {slot: self.candidates.slots[slot] for c in self.cuts.values() for slot in c.slots}
         for uses in self.shared.values():
             needed.update(uses)
-        reached = set[Slot]().union(*{id(owners): owners for owners in self.owners}.values())
         sites: dict[int, dict[Slot, UnitsByOutput]] = {}
         for slot, units in needed.items():
-            if slot in reached:
+            if slot[0] not in self.cut_off:
                 sites.setdefault(slot[0], {})[slot] = units
         return sites
 

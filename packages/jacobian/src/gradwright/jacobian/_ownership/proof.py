@@ -80,6 +80,8 @@ class Prover:
         self._graph, self._structure = graph, graph.structure
         self._candidates, self._facts, self._closely = candidates, facts, closely
         self._nodes = graph.structure.above(tuple(candidates.leaves.values()))
+        names = graph.structure.names
+        self._opaque = {node for node in graph.structure.foreign if not OPS[names[node]].declared}
         self._site = functools.cache(functools.partial(Site, graph, facts=facts))
         self._was_coarse = self._trusting = False
         self._most_shared = max(m > 2, (m - 1) // 4)  # elements
@@ -96,6 +98,7 @@ class Prover:
         arrived: Arrived = {}
         slots = dict(self._candidates.slots)
         found: dict[Edge, dict[Slot, UnitsByOutput]] = {}
+        opaque, zeroed = () if trusting else self._opaque, set[int]()
 
         def arrive(edge: Edge, verdict: Verdict) -> None:
             outputs = arrived.setdefault(edge[0], {})
@@ -105,10 +108,21 @@ class Prover:
                     known, verdict, edge[0], structure.outputs(edge[0])[edge[1]][0]
                 )
 
+        def send_zeros(node: int, below: Edge) -> None:
+            """A Function may make something of zeros, as one that adds an auxiliary loss does."""
+            if node in opaque:
+                arrive(below, Mixed(Mixing.UNKNOWN, node))
+            else:
+                zeroed.add(below[0])
+
         for position, labels in group.labels.items():
             root = structure.roots[position]
             arrive(root, labels or Mixed(Mixing(len(group.members) <= FEW), root[0]))
         for node in structure.order:
+            if opaque and node in zeroed and node not in arrived:
+                for below in structure.inputs[node]:
+                    if below is not None and below[0] in self._nodes:
+                        send_zeros(node, below)
             if node not in arrived or node not in self._nodes:
                 continue
             for output, verdict in list(arrived[node].items()):
@@ -130,6 +144,8 @@ class Prover:
                         )
                         if passed is not None:
                             arrive(below, passed)
+                        else:
+                            send_zeros(node, below)
         verdicts = {}
         for (node, slot), units in slots.items():
             if (owners := self._owners(node, units, arrived.get(node, {}))) is not None:
