@@ -51,12 +51,13 @@ def test_attention_where_batch_length_and_width_coincide(batch_first, need_weigh
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.real_device
-def test_recurrent_layers(kind):
+def test_recurrent_layers(kind, device):
     embed, rnn = nn.Linear(3, 3), kind(3, 4, num_layers=2, bidirectional=True)
     packed = nn.utils.rnn.pack_padded_sequence(embed(torch.randn(4, 4, 3)), [4, 3, 3, 1])
     losses = per_sample(nn.utils.rnn.pad_packed_sequence(rnn(packed)[0], batch_first=True)[0])
     assert_exact(losses, [*embed.parameters(), *rnn.parameters()])
-    assert set(paths(losses, embed).values()) <= FAST
+    if device.type == "cpu":  # cuDNN's node for packed sequences has no rule.
+        assert set(paths(losses, embed).values()) <= FAST
 
 
 @pytest.mark.parametrize("m", [4, 12])

@@ -73,7 +73,10 @@ class _HashedOnce:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _HashedOnce) and self._value == other._value
+        if not isinstance(other, _HashedOnce) or self._value != other._value:
+            return False
+        self._value = other._value  # The next comparison of the two is then immediate.
+        return True
 
 
 def _edge_of(tensor: Tensor) -> tuple[Node, int]:

@@ -1,6 +1,7 @@
 """Inner products of rows, and the size of the pieces they are computed in."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from .. import _torch_private as private
 # of them. Long rows are therefore summed in runs, which also gives each thread work of its own.
 _RUN = 4096
 _STRIP = 256
+_LARGE_PRODUCT = 2**22  # multiply-adds
 
 SMALL_GRAMIAN = 1024
 """Up to this many rows, a second copy of the Gramian, or one in float64, costs little memory."""
@@ -51,7 +53,8 @@ def mirror_lower_triangle(square: Tensor) -> Tensor:
 def row_products(rows: Tensor) -> Tensor:
     """Return `rows @ rows.T` for `rows: [m, n]`."""
     m, n = rows.shape
-    if _suits_onednn(rows) and (linear := private.onednn_linear()):
+    # With AVX-512, MKL squares a few dozen long rows at a fifth of its peak and oneDNN at half.
+    if 16 <= m <= 192 and 2**11 <= n <= 2**19 and (linear := _onednn_for(rows)):
         return linear(rows, rows)
     run = max(_RUN, 16 * m)  # which keeps the batch of products small beside the rows
     if n < 4 * run:
@@ -80,17 +83,30 @@ def _in_runs(rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return body.unflatten(1, (count, run)).transpose(0, 1), tail
 
 
-def _suits_onednn(rows: Tensor) -> bool:
-    """With AVX-512, MKL squares a few dozen long rows at a fifth of its peak and oneDNN at half."""
-    return (
-        16 <= len(rows) <= 192
-        and 2**11 <= rows.shape[1] <= 2**19
-        and rows.dtype == torch.float32
-        and rows.is_cpu
-        and rows.is_contiguous()
-        and bool(torch.backends.mkldnn.enabled)
+def times_transposed(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b.mT`. On AMD's processors MKL leaves AVX-512 unused, at half oneDNN's speed."""
+    # oneDNN compiles for a millisecond at each new shape, so sizes that vary freely stay with MKL.
+    is_regular = len(a) % 32 == len(b) % 32 == 0 and a.numel() * len(b) >= _LARGE_PRODUCT
+    if is_regular and _is_amd() and (linear := _onednn_for(a, b)):
+        return linear(a, b)
+    return a @ b.mT
+
+
+@functools.cache
+def _is_amd() -> bool:
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _onednn_for(*matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
+    suits = (
+        all(
+            x.ndim == 2 and x.dtype == torch.float32 and x.is_cpu and x.is_contiguous()
+            for x in matrices
+        )
+        and torch.backends.mkldnn.enabled
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
+    return private.onednn_linear() if suits else None
 
 
 def as_real_matrix(rows: Tensor) -> Tensor:
