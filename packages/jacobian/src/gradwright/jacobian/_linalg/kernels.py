@@ -7,7 +7,7 @@ from itertools import combinations_with_replacement, product
 from torch import Tensor
 
 from .outer import Outer, matrices
-from .products import add_row_products, piece_size, row_squares, times_transposed
+from .products import add_row_products, matmul, piece_size, row_squares
 
 # Costs are in multiply-adds of a large matrix product.
 _PAIR_COST = 64  # multiplying two kernel entries and adding them up is bound by memory
@@ -119,7 +119,7 @@ def _by_block(outer: Outer) -> list[Tensor]:
 def _kernel(a: Tensor, b: Tensor) -> Tensor:
     """Return `a @ b.mT`, where integers `[..., 1]` stand for unit vectors."""
     if a.is_floating_point():
-        return times_transposed(a, b) if b.is_floating_point() else _kernel(b, a).mT
+        return matmul(a, b.mT) if b.is_floating_point() else _kernel(b, a).mT
     if b.is_floating_point():
         return b.gather(-1, a.mT.expand(*b.shape[:-1], -1)).mT
     return a == b.mT

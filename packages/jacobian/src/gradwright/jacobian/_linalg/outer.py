@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .products import indices_on
+from .products import indices_on, matmul
 
 Step = tuple[Literal["reshape", "permute"], tuple[int, ...]]
 
@@ -240,4 +240,4 @@ def matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
     if one_hot is not None:
         return _add_looked_up(right.new_zeros(m, 1, one_hot, q), left, right)
     left, right = left.permute(0, 2, 3, 1), right.transpose(1, 2)
-    return (left * right).contiguous() if terms == 1 else left @ right
+    return (left * right).contiguous() if terms == 1 else matmul(left, right)

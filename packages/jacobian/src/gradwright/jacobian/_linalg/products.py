@@ -54,7 +54,12 @@ def row_products(rows: Tensor) -> Tensor:
     """Return `rows @ rows.T` for `rows: [m, n]`."""
     m, n = rows.shape
     # With AVX-512, MKL squares a few dozen long rows at a fifth of its peak and oneDNN at half.
-    if 16 <= m <= 192 and 2**11 <= n <= 2**19 and (linear := _onednn_for(rows)):
+    if (
+        16 <= m <= 192
+        and 2**11 <= n <= 2**19
+        and rows.is_contiguous()
+        and (linear := _onednn_for(rows))
+    ):
         return linear(rows, rows)
     run = max(_RUN, 16 * m)  # which keeps the batch of products small beside the rows
     if n < 4 * run:
@@ -83,13 +88,16 @@ def _in_runs(rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return body.unflatten(1, (count, run)).transpose(0, 1), tail
 
 
-def times_transposed(a: Tensor, b: Tensor) -> Tensor:
-    """Return `a @ b.mT`. On AMD's processors MKL leaves AVX-512 unused, at half oneDNN's speed."""
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b`. On AMD's processors MKL leaves AVX-512 unused, at half oneDNN's speed."""
+    (p, k), q = a.shape[-2:], b.shape[-1]
+    is_one_large = p * k * q >= _LARGE_PRODUCT and a.numel() * b.numel() == p * k * k * q
     # oneDNN compiles for a millisecond at each new shape, so sizes that vary freely stay with MKL.
-    is_regular = len(a) % 32 == len(b) % 32 == 0 and a.numel() * len(b) >= _LARGE_PRODUCT
-    if is_regular and _is_amd() and (linear := _onednn_for(a, b)):
-        return linear(a, b)
-    return a @ b.mT
+    if is_one_large and p % 16 == k % 16 == q % 16 == 0 and _is_amd():
+        left, right = a.view(p, k), b.view(k, q).T
+        if linear := _onednn_for(left, right):
+            return linear(left, right).view(*a.shape[:-1], q)
+    return a @ b
 
 
 @functools.cache
@@ -99,10 +107,9 @@ def _is_amd() -> bool:
 
 def _onednn_for(*matrices: Tensor) -> Callable[[Tensor, Tensor], Tensor] | None:
     suits = (
-        all(
-            x.ndim == 2 and x.dtype == torch.float32 and x.is_cpu and x.is_contiguous()
-            for x in matrices
-        )
+        all(x.dtype == torch.float32 and x.is_cpu for x in matrices)
+        and all(x.is_contiguous() or x.T.is_contiguous() for x in matrices)
+        and not torch.is_grad_enabled()
         and torch.backends.mkldnn.enabled
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
     )
