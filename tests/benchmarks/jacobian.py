@@ -248,15 +248,13 @@ def memory():
     print_table("`mlp` with 12,000 samples, MiB", header, [[4 * 12_000**2 // 2**20, *sizes]])
 
 
-def _peer(step, base):
-    """One step of TorchJD, which may take minutes, or refuse the model."""
+def _peer(job, base):
+    """TorchJD's step over `base`, in few rounds, as it may take minutes."""
     try:
-        step = step()
-        start = clock()
-        step()
+        base, spent = interleaved({"base": base, "peer": autojac(job)}, rounds=2).values()
     except (RuntimeError, ValueError, TypeError, AssertionError):
         return "fails"
-    return (clock() - start) / base
+    return spent / base
 
 
 def real(with_peer=False):
@@ -266,7 +264,7 @@ def real(with_peer=False):
         rounds = 7 if name in ("domains", "decoder") and DEVICE == "cpu" else 21
         base, spent = interleaved({f: f(job) for f in (sgd, ours)}, rounds=rounds).values()
         rows.append([name, 1e3 * base, spent / base])
-        rows[-1] += [_peer(functools.partial(autojac, job), base)] if with_peer else []
+        rows[-1] += [_peer(job, sgd(job))] if with_peer else []
     header = ["model", "SGD step, ms", "Gradwright", "TorchJD autojac"][: len(rows[0])]
     print_table("UPGrad step / SGD step", header, rows)
 
@@ -294,7 +292,7 @@ def real(with_peer=False):
         {"loop": loop, "ours": ours(job), "heads": by_heads}, rounds=5
     ).values()
     row = [each / base for each in others]
-    row += [_peer(functools.partial(autojac, job), base)] if with_peer else []
+    row += [_peer(job, loop)] if with_peer else []
     header = ["aggregate_backward", "mtl_backward", "TorchJD autojac"][: len(row)]
     print_table("many_tasks: a step / a loop of autograd.grad", header, [row])
 
