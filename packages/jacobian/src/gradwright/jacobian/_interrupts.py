@@ -1,9 +1,11 @@
 """Leaving torch as it was after Ctrl-C, which can also strike inside a `finally` or `__exit__`."""
 
+import contextlib
 import functools
+import gc
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 from . import _torch_private as private
@@ -23,6 +25,23 @@ def if_interrupted(undo: Callable[[], object]) -> None:
     """Run `undo` if the public call in progress is interrupted. It may have been run already."""
     if _pending.undos is not None:
         _pending.undos.append(undo)
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that makes short-lived objects for each node of a graph.
+
+    A collection in the middle would age them, and aged objects bring on a scan of the whole heap.
+    """
+    if not gc.isenabled():
+        yield
+        return
+    if_interrupted(gc.enable)
+    try:
+        gc.disable()
+        yield
+    finally:
+        gc.enable()
 
 
 def interruptible(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _torch_private as private
+from .._interrupts import collector_paused
 from .._linalg.precision import plain_modes
 from .graph import Graph
 from .hooks import Gradients, Seeds, Watch
@@ -122,8 +123,10 @@ class Passes:
         graph, caller = self._graph, threading.get_ident()
         targets, starts = self._targets, seeds
         with contextlib.ExitStack() as cleanup:
+            if watch := watch and self._watchable:
+                cleanup.enter_context(collector_paused())
             cleanup.callback(graph.remove_hooks)
-            watcher = self._watch(seeds) if watch and self._watchable else None
+            watcher = self._watch(seeds) if watch else None
             if watcher:
                 cleanup.callback(watcher.disarm)
                 sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .. import _torch_private as private
+from .._interrupts import collector_paused
 from .structure import Edge, Record
 
 
@@ -30,6 +31,7 @@ def native_reader() -> Callable[..., Any] | None:
 class Walk:
     """What the engine's `Description` offers, but for hooks, which Python cannot list."""
 
+    @collector_paused()
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         starts = [_edge_of(output) for output in outputs]
         nodes = self._nodes = list(dict.fromkeys(node for node, _ in starts))
