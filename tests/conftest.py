@@ -85,6 +85,16 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _no_mode_left_behind():
+    """Fail the test that leaves a mode on, such as a default device, and not those after it."""
+    yield
+    left = [
+        torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
+    ]
+    assert not left
+
+
+@pytest.fixture(autouse=True)
 def _own_table_of_ops():
     """A site rule that a test registers, or a page of the manual, goes with that test."""
     entries, version = dict(OPS.entries), OPS.version

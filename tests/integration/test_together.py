@@ -105,6 +105,27 @@ def test_a_rule_on_a_layer_with_parameters_leaves_the_others_on_the_fast_path():
     assert {route.path for route in routes} <= FAST
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda y, x: jacobian.gramian(y),
+        lambda y, x: safe.laplacian(y, x),
+        lambda y, x: safe.grad(y.sum(), x, strict=True),
+        lambda y, x: engine.Plan(y.sum(), x).vjp(),
+        lambda y, x: engine.Plan(y, x).jacobian(),
+    ],
+)
+def test_a_default_device_can_be_unset_after_a_checkpoint_recomputed_under_it(call):
+    torch.set_default_device("cpu")
+    try:
+        model = nn.Sequential(nn.Linear(3, 6), nn.LayerNorm(6), nn.Linear(6, 6))
+        x = torch.randn(12, 3, requires_grad=True)
+        call(checkpoint(model, x, use_reentrant=False).square().sum(1), x)
+    finally:
+        torch.set_default_device(None)
+    assert not torch.overrides.has_torch_function([x])
+
+
 @pytest.mark.slow
 def test_ten_thousand_steps_hold_no_more_memory_than_one_thousand():
     model, aggregator, readings = Network(), UPGrad(), []

@@ -150,6 +150,7 @@ def test_nested_tensors(layout, m):
 
 
 @pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.real_device
 def test_the_garbage_collector_is_left_as_it_was(request, enabled):
     def fail(gradient):
         raise ZeroDivisionError

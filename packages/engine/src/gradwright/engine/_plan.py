@@ -14,7 +14,7 @@ from ._batched import batched_jacobian
 from ._dot import Names, draw
 from ._graph import edge_of, nodes_between
 from ._profile import Profile, measure
-from ._torch_private import forward_results
+from ._torch_private import forward_results, mend_default_device
 
 Cotangents = Tensor | Iterable[Tensor | None] | None
 
@@ -78,7 +78,7 @@ class Plan:
         """
         if create_graph is not False:
             create_graph = check_flag(create_graph, "create_graph")
-        return self._runner.vjp(self._checked(cotangents), create_graph)
+        return self._vjp(self._checked(cotangents), create_graph)
 
     def jacobian(self, *, batched: bool = True) -> list[Tensor | None]:
         """Return per input its dense Jacobian, `[m, *input.shape]`, or None if it is unused.
@@ -106,7 +106,9 @@ class Plan:
             found = batched and batched_jacobian(
                 self._runner, self._outputs, len(self._inputs), lambda: self._ops
             )
-            return found or self._runner.jacobian()
+            found = found or self._runner.jacobian()
+            mend_default_device()
+            return found
         # With no rows there is no pass to tell which inputs are used.
         used = set(nodes_between(self._roots, self._inputs))
         return [_no_rows(edge) if edge.node in used else None for edge in self._inputs]
@@ -124,7 +126,7 @@ class Plan:
             cotangents = [torch.ones(s, dtype=t, device=d) for s, t, d in self._outputs]
         checked = self._checked(cotangents)
         nodes = nodes_between(self._roots, self._inputs)
-        return measure(nodes, lambda: self._runner.vjp(checked, False), repeats)
+        return measure(nodes, lambda: self._vjp(checked, False), repeats)
 
     def to_dot(self, names: Names = None) -> str:
         """Return the planned graph, with shapes, as Graphviz source.
@@ -140,6 +142,11 @@ class Plan:
     @cached_property
     def _ops(self) -> set[str]:
         return {node.name() for node in nodes_between(self._roots, self._inputs)}
+
+    def _vjp(self, cotangents: list[Tensor | None], create_graph: bool) -> list[Tensor | None]:
+        gradients = self._runner.vjp(cotangents, create_graph)
+        mend_default_device()
+        return gradients
 
     def _checked(self, cotangents: Cotangents) -> list[Tensor | None]:
         outputs = self._outputs

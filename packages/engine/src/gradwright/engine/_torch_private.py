@@ -23,6 +23,17 @@ def unobserved(run: Callable[[], object]) -> None:
         raise
 
 
+def mend_default_device() -> None:
+    """Undo what a checkpoint does to the default device's mode if it recomputes under that mode.
+
+    The mode becomes its own predecessor, and so outlives `torch.set_default_device(None)`.
+    """
+    if torch._C._len_torch_function_stack():
+        mode = torch._C._get_function_stack_at(0)
+        if getattr(mode, "prev_mode", None) is mode:
+            mode.prev_mode = None
+
+
 def transform_level(tensor: Tensor) -> int:
     """The depth of the innermost `torch.func` transform that tracks `tensor`; -1 if none does."""
     return torch._C._functorch.maybe_get_level(tensor)

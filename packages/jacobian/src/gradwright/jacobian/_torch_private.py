@@ -331,6 +331,17 @@ def thread_state_restorer() -> Callable[[], None]:
     return restore
 
 
+def mend_default_device() -> None:
+    """Undo what a checkpoint does to the default device's mode if it recomputes under that mode.
+
+    The mode becomes its own predecessor, and so outlives `torch.set_default_device(None)`.
+    """
+    if torch._C._len_torch_function_stack():
+        mode = torch._C._get_function_stack_at(0)
+        if getattr(mode, "prev_mode", None) is mode:
+            mode.prev_mode = None
+
+
 def one_recomputation() -> contextlib.AbstractContextManager[Any]:
     """Within this context a checkpointed region is recomputed once, not once per saved tensor."""
     return torch.utils.checkpoint.GraphExecGroup()

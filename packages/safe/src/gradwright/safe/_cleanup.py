@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ._torch_private import unobserved
+from ._torch_private import mend_default_device, unobserved
 
 Result = TypeVar("Result")
 
@@ -53,6 +53,7 @@ class Changes:
         for undo in reversed(self.undo):
             undo()
         self._handles, self.undo = [], []
+        mend_default_device()
 
 
 def with_changes(run: Callable[[Changes], Result]) -> Result:

@@ -62,6 +62,17 @@ def saved(node: Node, *names: str) -> Any:
     return None if attribute is None else _signed(getattr(node, attribute))
 
 
+def mend_default_device() -> None:
+    """Undo what a checkpoint does to the default device's mode if it recomputes under that mode.
+
+    The mode becomes its own predecessor, and so outlives `torch.set_default_device(None)`.
+    """
+    if torch._C._len_torch_function_stack():
+        mode = torch._C._get_function_stack_at(0)
+        if getattr(mode, "prev_mode", None) is mode:
+            mode.prev_mode = None
+
+
 def _signed(value: Any) -> Any:
     """Nodes report a negative dimension as an unsigned 64-bit integer."""
     if isinstance(value, tuple):

@@ -57,6 +57,7 @@ def differentiating(request: Request) -> Iterator[None]:
             ) from error
         finally:
             graph.retained.restore()
+            private.mend_default_device()
 
 
 class Passes:
