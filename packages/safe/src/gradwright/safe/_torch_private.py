@@ -69,7 +69,7 @@ def mend_default_device() -> None:
     """
     if torch._C._len_torch_function_stack():
         mode = torch._C._get_function_stack_at(0)
-        if getattr(mode, "prev_mode", None) is mode:
+        if hasattr(mode, "prev_mode") and mode.prev_mode is mode:
             mode.prev_mode = None
 
 
