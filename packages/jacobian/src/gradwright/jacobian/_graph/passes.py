@@ -123,11 +123,14 @@ class Passes:
     ) -> list[Tensor | None]:
         graph, caller = self._graph, threading.get_ident()
         targets, starts = self._targets, seeds
+        to_watch = (
+            [e for e, _ in seeds if e not in self._watched] if watch and self._watchable else []
+        )
         with contextlib.ExitStack() as cleanup:
-            if watch := watch and self._watchable:
+            if to_watch:
                 cleanup.enter_context(collector_paused())
             cleanup.callback(graph.remove_hooks)
-            watcher = self._watch(seeds) if watch else None
+            watcher = self._watch(to_watch) if to_watch else None
             if watcher:
                 cleanup.callback(watcher.disarm)
                 sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)
@@ -180,11 +183,8 @@ class Passes:
                 collect(edge, gradient)
         return results
 
-    def _watch(self, seeds: Seeds) -> Watch | None:
+    def _watch(self, starts: Sequence[Edge]) -> Watch:
         structure = self._graph.structure
-        starts = [edge for edge, _ in seeds if edge not in self._watched]
-        if not starts:
-            return None
         nodes = [node for node in structure.below(starts, self._watched) if node in self.running]
         ends = {node for node, _ in self._targets if structure.names[node] != private.LEAF}
         edges = [*starts, *(edge for node in nodes for edge in structure.inputs[node] if edge)]
