@@ -2,7 +2,6 @@
 
 import functools
 import threading
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -155,7 +154,8 @@ def _above(consumers: list[list[Slot]], nodes: tuple[int, ...]) -> frozenset[int
     return frozenset(found)
 
 
-_known: OrderedDict[Hashable, Structure] = OrderedDict()
+# Not an OrderedDict: its iterators hash the keys, and turn a Ctrl-C in there into a KeyError.
+_known: dict[Hashable, Structure] = {}
 _changing = threading.Lock()
 
 
@@ -169,5 +169,5 @@ def structure_of(description: Any) -> Structure:
         while len(_known) > _MOST_STRUCTURES or (
             _known and sum(len(known.names) for known in _known.values()) > _MOST_NODES
         ):
-            _known.popitem(last=False)
+            del _known[next(iter(_known))]
     return structure
