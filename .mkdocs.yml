@@ -51,7 +51,7 @@ nav:
       - AnalogVNN: migrating/analogvnn.md
       - leap-c: migrating/leap-c.md
       - diffinytrace: migrating/diffinytrace.md
-  - Project: [benchmarks.md, limits.md, architecture.md, development.md]
+  - Project: [benchmarks.md, limits.md, changelog.md, architecture.md, development.md]
   - API reference:
       - reference/jacobian.md
       - reference/bridge.md

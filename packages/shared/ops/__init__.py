@@ -1,0 +1,1 @@
+"""What is known of torch's ops: `table` says it, and `correct` acts on it."""
