@@ -1,17 +1,20 @@
 """torch's private names, each behind a plain one."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch._functorch import pyfunctorch
+from torch._functorch.eager_transforms import _autograd_grad
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
+from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 core: Any = torch._C
@@ -72,6 +75,10 @@ def sequence_number(node: Node) -> int:
     return node._sequence_nr()
 
 
+# The `sequence_number` of the next node that this thread will make.
+next_sequence_number: Callable[[], int] = core._autograd._get_sequence_nr
+
+
 def function_of(node: Node) -> Any:
     """The `autograd.Function` whose node this is; None for any other node."""
     return getattr(node, "_forward_cls", None)
@@ -97,6 +104,16 @@ def backward_will_reach(node: object) -> bool:
         return True
 
 
+# A number for the running backward pass; -1 if there is none.
+running_backward_id: Callable[[], int] = core._current_graph_task_id
+
+
+def nodes_of_running_backward() -> list[Node]:
+    with torch.autograd.set_multithreading_enabled(False):  # torch lists them only then
+        nodes: list[Node] = core._current_graph_task_execution_order()
+    return nodes
+
+
 def one_recomputation() -> AbstractContextManager[Any]:
     """Within this context a checkpointed region is recomputed once, not once per saved tensor.
 
@@ -108,6 +125,32 @@ def one_recomputation() -> AbstractContextManager[Any]:
 def saved_tensor_hooks() -> Any:
     """The innermost pair of saved-tensor hooks, as a checkpoint sets them, or None."""
     return core._autograd._top_saved_tensors_default_hooks(True)
+
+
+def maybe_checkpointed() -> bool:
+    """A quick test that is true in every checkpointed region, and seldom elsewhere."""
+    if saved_tensor_hooks() is not None or running_backward_id() != -1:
+        return True
+    return not (forward_mode_allowed() or torch.is_inference_mode_enabled())
+
+
+def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:
+    """The checkpointed regions that the running code is in, from the innermost.
+
+    For each: an object, the name of its attribute that recomputes the region, and whether this run
+    is that recomputation. torch keeps no list of them, so they are read off the Python stack.
+    """
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_globals is vars(torch.utils.checkpoint):
+            name, names = frame.f_code.co_name, frame.f_locals
+            if name in ("forward", "backward") and "ctx" in names:
+                yield names["ctx"], "run_function", name == "backward"
+            elif name == "unpack_hook" and "frame" in names:
+                yield names["frame"], "recompute_fn", True
+            elif "gen" in names and "new_frame" in names["gen"].gi_frame.f_locals:
+                yield names["gen"].gi_frame.f_locals["new_frame"], "recompute_fn", False
+        frame = frame.f_back
 
 
 # Tensors
@@ -124,6 +167,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
 def version_of(tensor: Tensor) -> int:
     """A count of the in-place changes to the tensor's memory; inference tensors keep none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def keeping_version(tensor: Tensor) -> AbstractContextManager[Any]:
+    """Within this context, changes in place to `tensor` are not counted."""
+    return torch.autograd._unsafe_preserve_version_counter(tensor)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -179,7 +227,98 @@ def enable_forward_mode() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
 
 
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether any running forward-mode pass, however far out, has a tangent for `tensor`."""
+    innermost = functorch.peek_interpreter_stack()
+    if innermost is None or innermost.key() == functorch.TransformType.Jvp:
+        found = forward_ad.unpack_dual(tensor).tangent is not None
+        if found or innermost is None:
+            return found
+    if functorch.maybe_get_level(tensor) == innermost.level():
+        tensor = functorch.get_unwrapped(tensor)
+    with pyfunctorch.temporarily_pop_interpreter_stack():
+        return has_tangent(tensor)
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """`tensor` without its innermost tangent. Unlike `unpack_dual`, this works under `vmap`."""
+    innermost = functorch.peek_interpreter_stack()
+    if innermost is None or innermost.key() != functorch.TransformType.Vmap:
+        unpacked: Tensor = forward_ad.unpack_dual(tensor, level=0).primal
+        return unpacked
+    level = innermost.level()
+    tensor, dim = functorch._unwrap_batched(tensor, level)
+    with pyfunctorch.temporarily_pop_interpreter_stack():
+        tensor = primal(tensor)
+    return tensor if dim is None else functorch._add_batch_dim(tensor, dim, level)
+
+
+def is_escape(error: RuntimeError) -> bool:
+    """Whether torch met a tensor outside the `torch.func` transform that it was made in."""
+    return "escaped?" in str(error)
+
+
+@contextmanager
+def outside_vmaps(tensors: Sequence[Tensor | None]) -> Iterator[None]:
+    """Leave the innermost `vmap`s, as far as they batch none of `tensors`."""
+    levels = {functorch.maybe_get_level(t) for x in tensors if x is not None for t in layers_of(x)}
+    with ExitStack() as stack:
+        while (top := functorch.peek_interpreter_stack()) is not None:
+            if top.key() != functorch.TransformType.Vmap or top.level() in levels:
+                break
+            stack.enter_context(pyfunctorch.temporarily_pop_interpreter_stack())
+        yield
+
+
+# Modules
+
+# The dicts in which a module keeps what is registered on it.
+PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
+FORWARD_HOOKS = "_forward_hooks"
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+
+
+def parametrization_cache() -> dict[Any, Any]:
+    """What `parametrize.cached()` holds, by `(id(module), name)`."""
+    return parametrize._cache
+
+
+# Compiling and tracing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+jit_tracing_state: Callable[[], object] = core._get_tracing_state
+
+
+def _exporting_flag() -> bool:
+    return torch.compiler._is_exporting_flag
+
+
+# Dynamo in torch 2.11 takes the public function to be always true.
+is_exporting = torch.compiler.is_exporting if torch.__version__ >= "2.13" else _exporting_flag
+
+
+def traceable_grad(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """`autograd.grad` in the one form that Dynamo puts in a graph."""
+    return _autograd_grad(outputs, inputs, cotangents, retain_graph=True, create_graph=False)
+
+
+def inline_or_eager(function: _Function) -> _Function:
+    """Let Dynamo inline `function` whole, or else run it and all that it calls eagerly.
+
+    Unlike `torch.compiler.disable`, this costs nothing per call and does not import Dynamo.
+    """
+    frames = core._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
 # This thread's modes
+
+in_any_autocast: Callable[[], bool] = core._is_any_autocast_enabled
 
 # Contexts in which no `__torch_function__` runs, and in which only that of a mode does.
 without_overrides: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunction

@@ -58,7 +58,8 @@ class Undo(ExitStack):
         if not isinstance(error, KeyboardInterrupt):
             self._steps.clear()
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """After Ctrl-C, run every step again. A generator, which `interruptible` misses, must."""
         super().__exit__(None, None, None)
         while self._steps:
             self._steps.pop()()
@@ -79,7 +80,7 @@ def _finish_frames(interrupt: KeyboardInterrupt) -> None:
             frame.clear()
             frame.f_locals  # noqa: B018  (before Python 3.13, this refreshes a copy of the locals)
             for undo in reversed(undos):
-                undo._finish()
+                undo.finish()
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
