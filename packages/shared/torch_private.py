@@ -127,6 +127,26 @@ def saved_tensor_hooks() -> Any:
     return core._autograd._top_saved_tensors_default_hooks(True)
 
 
+def suspend_callers_settings(later: Callable[..., None]) -> None:
+    """Turn grad mode on, and inference mode, autocast and saved-tensor hooks off.
+
+    Backward passes also stay on this thread. `later` is that of an `Undo`, which ends all this.
+    """
+
+    def put_back(hooks: Any) -> None:
+        if saved_tensor_hooks() != hooks:
+            core._autograd._push_saved_tensors_default_hooks(*hooks)
+
+    # Leaving the first guard restores all of autograd's flags. Leaving one twice does nothing.
+    for guard in (core._InferenceMode(False), core._DisableAutocast()):
+        later(guard.__exit__, None, None, None)
+        guard.__enter__()
+    core._set_multithreading_enabled(False)
+    while (hooks := saved_tensor_hooks()) is not None:
+        later(put_back, hooks)
+        core._autograd._pop_saved_tensors_default_hooks()
+
+
 def maybe_checkpointed() -> bool:
     """A quick test that is true in every checkpointed region, and seldom elsewhere."""
     if saved_tensor_hooks() is not None or running_backward_id() != -1:
@@ -270,6 +290,57 @@ def outside_vmaps(tensors: Sequence[Tensor | None]) -> Iterator[None]:
         yield
 
 
+def is_tracked_by_transform(tensor: Tensor) -> bool:
+    """Whether `tensor` belongs to a `func.grad` or `func.jvp` that is still running."""
+    tracked = functorch.is_gradtrackingtensor(tensor)
+    return bool(tracked and not functorch.is_dead_tensor_wrapper(tensor))
+
+
+# The batching of `is_grads_batched`, which is older than `vmap`
+
+is_legacy_batched: Callable[[Tensor], bool] = functorch.is_legacy_batchedtensor
+
+
+def innermost_legacy_batch(tensor: Tensor) -> tuple[int, int]:
+    """The level and size of the innermost batch that `is_grads_batched` put on `tensor`.
+
+    torch does not expose the level, and its counter does not reach the engine's device threads.
+    But removing a level that the tensor has ignores the size asked for, which gives it away.
+    """
+    level = size = 0
+    while is_legacy_batched(tensor):
+        level += 1
+        removed = remove_legacy_batch(tensor, level, 1)
+        if removed.shape == remove_legacy_batch(tensor, level, 2).shape:
+            tensor, size = removed, removed.shape[0]
+    return level, size
+
+
+def remove_legacy_batch(tensor: Tensor, level: int, size: int) -> Tensor:
+    """Make the batch a leading axis; a tensor without that level is expanded to `size`."""
+    return torch._remove_batch_dim(tensor, level, size, 0)
+
+
+def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, level)
+
+
+# Sparse tensors
+
+sparse_mm: Callable[..., Tensor] = core._sparse._sparse_mm
+
+
+def stored_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices `[2, nnz]` and values of a COO, CSR or CSC matrix, in their stored order."""
+    if matrix.is_sparse:
+        return matrix._indices(), matrix._values()
+    if matrix.layout is torch.sparse_csc:
+        indices, values = stored_entries(matrix.t())
+        return indices.flip(0), values
+    rows, columns = matrix.crow_indices(), matrix.col_indices()
+    return torch._convert_indices_from_csr_to_coo(rows, columns), matrix.values()
+
+
 # Modules
 
 # The dicts in which a module keeps what is registered on it.
@@ -288,6 +359,12 @@ def parametrization_cache() -> dict[Any, Any]:
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 jit_tracing_state: Callable[[], object] = core._get_tracing_state
+# Not None while torch.compile intercepts Python frames, as it still does after a graph break.
+frame_callback: Callable[[], object] = core._dynamo.eval_frame.get_eval_frame_callback
+
+
+def graph_break(reason: str) -> None:
+    torch._dynamo.graph_break(msg=reason)
 
 
 def _exporting_flag() -> bool:
