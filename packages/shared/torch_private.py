@@ -191,7 +191,7 @@ def version_of(tensor: Tensor) -> int:
 
 def keeping_version(tensor: Tensor) -> AbstractContextManager[Any]:
     """Within this context, changes in place to `tensor` are not counted."""
-    return torch.autograd._unsafe_preserve_version_counter(tensor)
+    return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:

@@ -143,8 +143,8 @@ def test_rule_parameters_are_found_and_needs_follow_the_pass():
     assert needs == [((True,), False), ((False,), True)]
 
 
-def test_only_what_the_rule_reads_is_saved():
-    for rule, count in ((rules.StraightThrough, 0), (lambda g: g, 0), (rules.ATan, 1)):
+def test_only_what_the_rule_declares_is_saved():
+    for rule, count in ((rules.StraightThrough, 0), (lambda g: g, 2), (rules.ATan, 1)):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
             rules.Spike(rule)(torch.ones(2, requires_grad=True))

@@ -13,8 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwright.modules
-from gradwright.modules import _torch_private, attach, override, rules
-from gradwright.modules._runtime.backward import running
+from gradwright.modules import BackwardModule, attach, override, rules
 from tests.modules.layers import Lambda, gradient, ruled
 
 
@@ -114,6 +113,8 @@ def test_an_interrupt_at_any_line_leaves_nothing(stride):
         assert not any(module._forward_hooks for module in model.modules()), step
         assert type(model[0]._parameters) is dict, step
         assert model[0].weight is weight, step
-        assert (_torch_private.function_modes(), running.backward) == ([], None), step
+        assert not torch.overrides.has_torch_function([weight]), step
+        weight.grad = None  # Outside a rule's backward, `set_grad_of` writes `.grad`.
+        assert BackwardModule.set_grad_of(weight, weight.detach()) is weight.grad, step
         step += stride
     assert step > 1000

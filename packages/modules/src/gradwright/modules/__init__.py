@@ -1,11 +1,11 @@
 """Custom backward passes for PyTorch modules, as objects."""
 
-from . import rules
-from ._attach import Attachment, attach
-from ._basic_rules import BackwardFunction, BackwardIdentity, BackwardUsingForward
-from ._layer import Layer
+from . import _moved, rules
 from ._override import override
-from ._rule import BackwardModule
+from ._placing.attach import Attachment, attach
+from ._placing.layer import Layer
+from ._rule.base import BackwardModule
+from ._rule.basic import BackwardFunction, BackwardIdentity, BackwardUsingForward
 
 __all__ = [
     "Attachment",
@@ -18,3 +18,5 @@ __all__ = [
     "override",
     "rules",
 ]
+
+_moved.register_old_names()

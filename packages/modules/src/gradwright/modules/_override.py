@@ -9,14 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from ._attach import install, refuse_out_proj
-from ._attention import ProjectingForward, is_never_called
-from ._binding import Rule
-from ._bypass import BypassCheck
-from ._functions import FunctionRules, Operation
-from ._rule import BackwardModule, RuleState
-from ._spellings import is_torch_function, spelling_of
-from ._wrapper import Wrapper
+from ._functions.calls import FunctionRules, Operation
+from ._functions.spellings import is_torch_function, spelling_of
+from ._placing.attach import install, refuse_out_proj
+from ._placing.attention import ProjectingForward, is_never_called
+from ._placing.binding import Rule
+from ._placing.bypass import BypassCheck
+from ._placing.wrapper import Wrapper
+from ._rule.base import BackwardModule
+from ._rule.state import RuleState
+from ._shared.undo import Undo
 
 Named = list[tuple[str, nn.Module]]
 
@@ -59,23 +61,16 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, 
         if not matches:
             awaited.append([spelling_of(function).op for function in functions])
 
-    made: list[Any] = []
-
-    def remove_all() -> None:
-        for handle in reversed(made):
-            handle.remove()
-
-    try:  # as `run_and_undo`, which cannot hold a `yield`
-        try:
+    undo = Undo()
+    try:
+        with undo:
             in_force: dict[Any, BackwardModule] = {}
-            _put_on_modules(model, modules, on_modules, in_force, made)
+            _put_on_modules(model, modules, on_modules, in_force, undo)
             # These come last, so that they are in force around a rule on the model itself.
-            matched = _put_on_functions(model, on_ops, in_force, made)
+            matched = _put_on_functions(model, on_ops, in_force, undo)
             yield in_force
-        finally:
-            remove_all()
     except KeyboardInterrupt:
-        remove_all()
+        undo.finish()
         raise
     for ops in awaited:
         if matched.isdisjoint(ops):
@@ -114,17 +109,17 @@ def _matches(key: Any, modules: Named) -> tuple[Named, list[Any]]:
 
 
 def _put_on_functions(
-    model: nn.Module, chosen: dict[str, Any], in_force: dict[Any, BackwardModule], made: list[Any]
+    model: nn.Module, chosen: dict[str, Any], in_force: dict[Any, BackwardModule], undo: Undo
 ) -> set[str]:
     """Returns the ops that have matched, as a set that grows."""
     if not chosen:
         return set()
     for op, (function, rule) in chosen.items():
         # It stays attached to its own small module, for a checkpoint that recomputes later.
-        in_force[function] = install(Operation(function), _copy(rule), []).rule
+        in_force[function] = install(Operation(function), _copy(rule)).rule
         in_force[function]._location = f"function `{op}`"
     entry = FunctionRules(model, {op: in_force[function] for op, (function, _) in chosen.items()})
-    made.append(entry)
+    undo.later(entry.remove)
     entry._install()
     return entry.scope.matched
 
@@ -134,31 +129,33 @@ def _put_on_modules(
     modules: Named,
     chosen: dict[nn.Module, tuple[str, Rule]],
     in_force: dict[Any, BackwardModule],
-    made: list[Any],
+    undo: Undo,
 ) -> None:
     called = set()
     for name, module in modules:
         if isinstance(module, nn.MultiheadAttention) and module.out_proj in chosen:
-            _project(name, module, made)
+            _project(name, module, undo)
             called.add(module.out_proj)
     ruled = {}
     for name, module in modules:
         if module in chosen and chosen[module][0] == name:
             if module not in called:
                 refuse_out_proj(module)
-            rule = ruled[name] = install(module, _copy(chosen[module][1]), made).rule
+            rule = ruled[name] = install(module, _copy(chosen[module][1]), undo).rule
             rule._location = f"layer `{type(module).__name__}` at {name!r}" if name else ""
     in_force.update(ruled)
-    made.append(BypassCheck(model, ruled))
-    made[-1].install()
+    check = BypassCheck(model, ruled)
+    undo.later(check.remove)
+    check.install()
 
 
-def _project(name: str, attention: nn.MultiheadAttention, made: list[Any]) -> None:
+def _project(name: str, attention: nn.MultiheadAttention, undo: Undo) -> None:
     """Have `attention` call its `out_proj`, beneath any rules that it has itself."""
     store, key = _beneath_all(attention)
     if type(attention).forward is nn.MultiheadAttention.forward and store.get(key) is None:
-        made.append(_Projection(attention))
-        store[key] = made[-1].forward
+        projection = _Projection(attention)
+        undo.later(projection.remove)
+        store[key] = projection.forward
     elif not isinstance(store.get(key), ProjectingForward) and is_never_called(attention.out_proj):
         raise ValueError(
             f"`rules` matches the `out_proj` of {name!r}, an attention with a forward pass of its "

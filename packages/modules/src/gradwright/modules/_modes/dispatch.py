@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch_private as private
 from .._runtime.call import BoundRule, describe
 from .._runtime.scopes import active_scopes, within
+from .._shared import torch_private as private
+from .._shared.undo import interruptible
 from .eager import EagerForward
-from .forward import Around
-from .shortcut import leave_shortcut, shortcut_of
+from .forward import Around, Forward
 from .traced import TracedForward
 from .transformed import TransformedForward
 
@@ -30,18 +30,14 @@ def apply_rule(
     `inplace`, where it is known, says whether forward changes its first argument, and only that.
     """
     traced = is_dynamo_compiling()
-    transformed = private.in_func_transform() or private.in_forward_mode()
+    transformed = private.in_transform() or private.in_forward_mode()
     if not (torch.is_grad_enabled() or transformed):
         forward = rule._call_impl_forward
         return forward(*args, **kwargs) if around is None else around(forward, *args, **kwargs)
-    if not traced and private.any_function_mode() and (scopes := active_scopes()):
+    if not traced and private.function_mode_count() and (scopes := active_scopes()):
         around = partial(within, scopes) if around is None else partial(within, scopes, around)
         return within((), apply_rule, rule, args, kwargs, around, inplace)
     exporting = private.is_exporting() or (not traced and private.jit_tracing_state())
-    if not (traced or transformed or exporting or kwargs or around) and len(args) == 1:
-        shortcut = shortcut_of(rule)
-        if shortcut is not None:
-            return shortcut.run(args[0])
     layer = rule.get_layer()
     if exporting:
         raise RuntimeError(
@@ -56,14 +52,15 @@ def apply_rule(
             f"torch.compile would drop {describe(rule, layer)} inside a torch.func transform; "
             "pass fullgraph=False to run it eagerly"
         )
-    if traced or transformed:
-        mode = TracedForward if traced else TransformedForward
-        return mode(rule, layer, args, kwargs, around, inplace).run()
-    eager = EagerForward(rule, layer, args, kwargs, around, inplace)
-    result = eager.run()
-    if around is None:
-        leave_shortcut(eager)
-    return result
+    if traced:
+        return TracedForward(rule, layer, args, kwargs, around, inplace).run()
+    mode = TransformedForward if transformed else EagerForward
+    return _run(mode(rule, layer, args, kwargs, around, inplace))
+
+
+@interruptible
+def _run(forward: Forward) -> Any:
+    return forward.run()
 
 
 def _in_order(
@@ -72,7 +69,7 @@ def _in_order(
     """Sort the keywords as forward's signature does, and treat `layer(input=x)` as `layer(x)`."""
     layer = rule.get_layer()
     owner: Any = rule if rule.has_forward() or layer is None else layer
-    code = inspect.unwrap(type(owner).forward).__code__
+    code = inspect.unwrap(type(owner).forward).__code__  # Dynamo cannot trace `inspect.signature`
     names = [name for name in code.co_varnames[: code.co_argcount] if name not in ("self", "cls")]
     kwargs = {**{name: kwargs[name] for name in names if name in kwargs}, **kwargs}
     if not args and names and names[0] in kwargs:

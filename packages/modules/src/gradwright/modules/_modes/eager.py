@@ -7,28 +7,25 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import get_gradient_edge
 
-from .. import _torch_private as private
 from .._runtime.backward import BackwardPass
 from .._runtime.call import BoundRule, Call, describe, freed
 from .._runtime.reach import reached, stops_at
 from .._runtime.true_vjp import KeptGraph, stand_in
-from .._state import nests
+from .._shared import torch_private as private
 from .._state.owners import differentiable, memo_of
+from .._state.templates import indices_in, object_hiding_tensors
 from .forward import Forward, named, refuse_stray
 
 
 class EagerForward(Forward):
-    call: Call | None = None  # the record, once there is a node
-
-    def prepare(self, used: Tensor | None = None) -> None:
-        """`used` is what forward got for its one argument, if it has run already."""
+    def prepare(self) -> None:
         # The first call in training, and in evaluation, gets copies, to see if it changes them.
         memo = self.memo = memo_of(self.rule)
         self.training = getattr(self.layer, "training", True)
         may_mutate = memo.mutates or self.training not in memo.modes_seen
-        if used is None and (may_mutate or self.inplace):
+        if may_mutate or self.inplace:
             self.copy_arguments()
-        self.versions = [private.version(tensor) for tensor in self.tensors]
+        self.versions = [private.version_of(tensor) for tensor in self.tensors]
         self.entries: dict[int, Any] = {}  # the edge at which each true gradient is taken
         for index in self.sources:
             tensor = self.tensors[index]
@@ -37,7 +34,7 @@ class EagerForward(Forward):
                     self.used[index] = tensor.clone()
                 self.entries[index] = get_gradient_edge(self.used[index])
             else:
-                self.used[index] = stand_in(tensor) if used is None else used
+                self.used[index] = stand_in(tensor)
                 self.entries[index] = None
         # A true gradient stops at forward's own alias or copy, so nothing may go around that.
         ends = [self.used[i] if i in self.entries else t for i, t in enumerate(self.tensors)]
@@ -45,7 +42,7 @@ class EagerForward(Forward):
 
     def kept_index(self, tensor: Tensor) -> int:
         index = self.indices[tensor]
-        if private.version(tensor) != self.versions[index] and not tensor.requires_grad:
+        if private.version_of(tensor) != self.versions[index] and not tensor.requires_grad:
             return self.add(tensor.clone())  # the next call will change it again
         return index
 
@@ -57,7 +54,7 @@ class EagerForward(Forward):
             tensor = self.tensors[index]
             # An op may update statistics that it is given, as instance norm does.
             matters = differentiable(tensor) if self.known_inplace is None else self.varies(index)
-            if matters and private.version(tensor) != self.versions[index]:
+            if matters and private.version_of(tensor) != self.versions[index]:
                 if self.known_inplace is None:
                     raise late_mutation(self.rule, self.layer)
                 raise RuntimeError(
@@ -74,7 +71,7 @@ class EagerForward(Forward):
         doubtful -= {index for place, index in self.places if place[1] == private.PARAMETERS}
         found: set[int] = set()
         # Without `attach`, what the rule cannot reach gets no gradient, but an argument must.
-        strict = self.attached or nests.hidden([self.args, self.kwargs]) is not None
+        strict = self.attached or object_hiding_tensors([self.args, self.kwargs]) is not None
         if strict or doubtful or self.defaults or self.sources:
             found, stray = reached(outputs, self.stops)
             refuse_stray(self.rule, self.layer, stray if strict else None)
@@ -82,7 +79,7 @@ class EagerForward(Forward):
         self.defaults = [
             index for index in self.defaults if index in found or index < self.arguments
         ]
-        self.values = [v for v in self.values if not (unused and unused & {*nests.indices(v[1])})]
+        self.values = [v for v in self.values if not (unused and unused & {*indices_in(v[1])})]
         return [index for index in candidates if index not in unused]
 
     def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
@@ -96,35 +93,37 @@ class EagerForward(Forward):
         true_vjp = None
         if (self.defaults and self.rule.needs_true_grad) or "vjp" in self.saves:
             true_vjp = KeptGraph(outputs, self.entries, outputs[0].device.type)
-        state = {index for _, template in self.values for index in nests.indices(template)}
-        held = [(index, tensors[index], private.version(tensors[index])) for index in state]
+        state = {index for _, template in self.values for index in indices_in(template)}
+        held = [(index, tensors[index], private.version_of(tensors[index])) for index in state]
         saved = [
             *(range(self.arguments) if "inputs" in self.saves else ()),
             *(range(self.first, len(tensors)) if "outputs" in self.saves else ()),
         ]
-        self.call = self.record(edges, true_vjp, saved, held)
+        call = self.record(edges, true_vjp, saved, held)
         table = list(tensors)
         taken = self.originals + tensors[self.arguments : len(self.used)]
         for index, output in zip(self.outputs, outputs, strict=True):
             table[index] = unshared(output, taken)
             taken.append(output)
         node = named(_Node, type(self.layer).__name__)
-        ruled: Sequence[Tensor] = node.apply((self.call, table), *[taken[i] for i in edges])
         # The caller gets copies of saved outputs, and is free to change them in place.
-        return [y.clone() for y in ruled] if "outputs" in self.saves else ruled
+        returned = [table[i].clone() if "outputs" in self.saves else table[i] for i in self.outputs]
+        ruled: Sequence[Tensor] = node.apply((call, table, returned), *[taken[i] for i in edges])
+        return ruled[: len(outputs)]
 
 
 class _Node(Function):
     """Takes the call and its table, then the tensors of `call.edges`. Forward has already run."""
 
     @staticmethod
-    def forward(ctx: Any, record: tuple[Call, list[Tensor]], *inputs: Tensor) -> Any:
-        call, tensors = record
+    def forward(ctx: Any, record: tuple[Call, list[Tensor], list[Tensor]], *inputs: Tensor) -> Any:
+        call, tensors, returned = record
         ctx.call = call
         ctx.set_materialize_grads(False)
         if call.saved:
             ctx.save_for_backward(*[tensors[index] for index in call.saved])
-        return tuple([tensors[index] for index in call.outputs])
+        # Saved outputs are results of the node too, so that a second derivative comes back here.
+        return *returned, *[tensors[index] for index in call.outputs if "outputs" in call.saves]
 
     @staticmethod
     @private.inline_or_eager
@@ -134,12 +133,19 @@ class _Node(Function):
         call = ctx.call
         if call is None:
             raise freed(ctx.culprit)
+        if "outputs" in call.saves:
+            count = len(call.outputs)
+            cotangents = tuple(map(_sum, cotangents[:count], cotangents[count:]))
         run = BackwardPass(call, call.table(ctx.saved_tensors), ctx.needs_input_grad[1:], ctx)
         gradients = run.run(cotangents)
         holds_tensors = call.held or call.true_vjp or call.containers or call.inner
         if holds_tensors and not private.backward_keeps_graph():
             ctx.call, ctx.culprit = None, call.culprit()  # autograd frees only what it saved
         return None, *gradients
+
+
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
 
 
 def unshared(output: Tensor, taken: Sequence[Tensor]) -> Tensor:

@@ -10,9 +10,10 @@ from torch.autograd import Function
 
 from .._runtime.call import BoundRule, Call, TrueVjp, describe
 from .._runtime.true_vjp import is_weight
-from .._state import nests
+from .._shared import nests
+from .._shared.nests import Placeholder
+from .._shared.torch_private import in_any_autocast, layers_of, version_of
 from .._state.containers import Container, Entry, inner_entries
-from .._state.nests import Placeholder
 from .._state.owners import (
     SETTINGS,
     Place,
@@ -23,7 +24,7 @@ from .._state.owners import (
     parametrized,
 )
 from .._state.substitution import substituted
-from .._torch_private import func_levels, in_any_autocast, version
+from .._state.templates import indices_in, object_hiding_tensors
 
 # Called as `around(forward, *args, **kwargs)`, to run forward in a context of its own.
 Around = Callable[..., Any]
@@ -33,7 +34,6 @@ class Forward:
     """Runs forward on stand-ins for its tensors, and then puts one node behind the result.
 
     The steps are `prepare`, `forward` and `finish`; a subclass fills in what depends on the mode.
-    `before` is what the owners held before forward, if that has run already.
     """
 
     traced = False
@@ -46,7 +46,6 @@ class Forward:
         kwargs: dict[str, Any],
         around: Around | None = None,
         inplace: bool | None = None,
-        before: list[tuple[Place, Any]] | None = None,
     ) -> None:
         self.rule, self.layer, self.given = rule, layer, (args, kwargs)
         self.attached, self.around = rule._is_attached(), around
@@ -59,8 +58,8 @@ class Forward:
         self.originals = list(self.tensors)
         self.inputs = self.args
         if rule._ready_made:  # however the inputs after the first were passed, it treats them alike
-            self.inputs = self.args + [t for t in self.kwargs.values() if nests.indices(t)]
-            positional = len(nests.indices(self.inputs[:1]))
+            self.inputs = self.args + [t for t in self.kwargs.values() if indices_in(t)]
+            positional = len(indices_in(self.inputs[:1]))
 
         self.owners = owners_of(rule, layer)
         self.known_inplace = inplace
@@ -68,7 +67,7 @@ class Forward:
             owner.__dict__.get("inplace") is True for owner in self.owners
         )
         self.evaluated = parametrized(self.owners)
-        self.before = holdings(self.owners, self.traced) if before is None else before
+        self.before = holdings(self.owners, self.traced)
         self.indices: dict[Tensor, int] = {}  # of the owners' tensors; tied ones share an index
         self.places = [
             (place, self.index_of(value))
@@ -79,7 +78,7 @@ class Forward:
         self.settings: dict[Any, dict[str, Any]] = {}
         self.containers: list[Container] = []
         self.inner: list[Entry] = []
-        self.reads_self = not (self.traced or rule._ready_made or rule._stateless_backward())
+        self.reads_self = not (self.traced or rule._ready_made)
         self.inner_before = self.inner_entries(self.before) if self.reads_self else {}
         self.used = list(self.tensors)  # by index, what forward gets
         self.copies: dict[int, int] = {}  # the version of each argument that forward gets a copy of
@@ -104,7 +103,7 @@ class Forward:
         """Give forward copies, so that a change in place spares the value and the history."""
         copies: dict[Tensor, Tensor] = {}  # attention tests `query is key`
         # An op's other arguments are not copied: batch norm updates its own without a trace.
-        changed = nests.indices(self.args[:1]) if self.known_inplace else []
+        changed = indices_in(self.args[:1]) if self.known_inplace else []
         for index, tensor in enumerate(self.originals):
             may_change = self.known_inplace is None or index in changed or tensor in copies
             if may_change and differentiable(tensor):
@@ -227,7 +226,7 @@ class Forward:
                 f"torch.fx would drop {describe(self.rule, self.layer)}; trace the layer as "
                 "a leaf module, or under torch.no_grad() to get a graph for inference"
             )
-        hiding = nests.hidden(result)
+        hiding = object_hiding_tensors(result)
         if hiding is not None:
             raise TypeError(
                 f"{describe(self.rule, self.layer)} needs a result made of tensors, tuples, "
@@ -246,7 +245,7 @@ class Forward:
                 self.values.append((place, Placeholder(self.kept_index(value))))
             elif type(value) in SETTINGS:
                 self.settings.setdefault(owner, {})[name] = value
-            elif type(value) in (list, dict) and self.rule._stateless_backward() is None:
+            elif type(value) in (list, dict) and self.reads_self:
                 self.containers.append(Container(owner, name, value))
         if self.reads_self:
             written = memo_of(self.rule).written_inside
@@ -286,7 +285,7 @@ class Forward:
 
 
 def _changes(tensor: Tensor) -> int:
-    return version(func_levels(tensor)[-1])  # a batched tensor leaves the count to what it wraps
+    return version_of(layers_of(tensor)[-1])  # a batched tensor leaves the count to what it wraps
 
 
 @cache

@@ -10,8 +10,9 @@ from .._runtime.backward import BackwardPass
 from .._runtime.call import Call, describe
 from .._runtime.reach import stray_among
 from .._runtime.true_vjp import TracedGraph, alias
+from .._shared.torch_private import version_of
 from .._state.owners import differentiable
-from .._torch_private import ask_of_fakes, version
+from .._state.tracing import ask_of_fakes
 from .forward import Forward, refuse_stray
 
 
@@ -87,4 +88,4 @@ class _Node(Function):
 
 
 def _versions(*groups: list[Tensor]) -> str:
-    return str([version(tensor) for group in groups for tensor in group])
+    return str([version_of(tensor) for group in groups for tensor in group])

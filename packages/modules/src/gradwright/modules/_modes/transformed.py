@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .. import _torch_private as private
 from .._runtime.backward import BackwardPass
 from .._runtime.call import Call, describe
 from .._runtime.jvp import push_forward
 from .._runtime.reach import UNHELD, Stops, reached, stops_at
 from .._runtime.true_vjp import Replay, ReplayedGraph, random_state, stand_in
 from .._runtime.views import bound_to
-from .._state import nests
+from .._shared import nests
+from .._shared import torch_private as private
 from .._state.owners import SETTINGS, differentiable, memo_of
+from .._state.templates import indices_in
 from .forward import Forward, named, refuse_stray
 
 
@@ -36,7 +37,7 @@ class TransformedForward(Forward):
             for index in self.sources:
                 tensor = self.tensors[index]
                 if index >= self.arguments and any(
-                    t.requires_grad for t in private.func_levels(tensor)
+                    t.requires_grad for t in private.layers_of(tensor)
                 ):
                     self.used[index] = stand_in(tensor)  # to tell it from a use through a closure
             self.stops = stops_at(dict(enumerate(self.used)))
@@ -69,7 +70,7 @@ class TransformedForward(Forward):
         if self.attached:
             refuse_stray(self.rule, self.layer, reached(outputs, self.stops)[1])
             refuse_stray(self.rule, self.layer, self.stray_tangent(outputs))
-        state = {index for _, template in self.values for index in nests.indices(template)}
+        state = {index for _, template in self.values for index in indices_in(template)}
         self.needed = {*range(self.arguments), *state}
         if self.replay is not None:
             self.needed.update(range(len(self.used)))

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from .._state import nests
-from .._state.cleanup import run_and_undo
-from .._state.containers import displaced, exchange
-from .._state.nests import Placeholder
-from .._torch_private import backward_will_reach
+from .._shared import nests
+from .._shared.nests import Placeholder
+from .._shared.torch_private import backward_will_reach
+from .._shared.undo import Undo, interruptible
+from .._state.containers import Entry, displaced, exchange
+from .._state.templates import indices_in
 from .call import Call, Gradients, blame
 from .gradients import check_arity, check_gradient, matched, per_output, result_entries
 from .views import Views
@@ -57,25 +58,29 @@ class BackwardPass:
         views = self.views = Views(self.call, self.tensors, self)
         if self.call.traced:
             return self._under_autocast(method, views.of(self.call.rule), argument)
-        outer, (then, now) = running.backward, displaced(self.call.inner)
+        return self._invoke_eagerly(method, argument, views)
 
-        def run() -> Any:
-            running.backward = self
+    @interruptible
+    def _invoke_eagerly(
+        self, method: Callable[[Any, Any], Any], argument: Any, views: Views
+    ) -> Any:
+        then, now = displaced(self.call.inner)
+        with Undo() as undo:
+            undo.later(self._close, views, then, now)
+            undo.set(running, "backward", self)
             exchange(then, now)
-            result = self._under_autocast(method, views.of(self.call.rule), argument)
+            try:
+                result = self._under_autocast(method, views.of(self.call.rule), argument)
+            except Exception as error:
+                blame(self.call, error)
+                raise
             views.keep_writes()
             return result
 
-        def undo() -> None:
-            running.backward, self.views = outer, None
-            exchange(now, then)
-            views.close()
-
-        try:
-            return run_and_undo(run, undo)
-        except Exception as error:
-            blame(self.call, error)
-            raise
+    def _close(self, views: Views, then: list[Entry], now: list[Entry]) -> None:
+        self.views = None
+        exchange(now, then)
+        views.close()
 
     def _under_autocast(self, method: Callable[[Any, Any], Any], rule: Any, argument: Any) -> Any:
         if self.call.autocast is None:
@@ -137,7 +142,7 @@ class BackwardPass:
 
     def needs_input_grad(self) -> tuple[bool, ...]:
         return tuple(
-            any(self.needs(index) for index in nests.indices(arg)) for arg in self.call.inputs
+            any(self.needs(index) for index in indices_in(arg)) for arg in self.call.inputs
         )
 
     def index_of(self, tensor: Tensor) -> int | None:
@@ -167,7 +172,7 @@ class BackwardPass:
         call = self.call
         self.require("vjp")
         cotangents = per_output(call, given, "cotangents to `vjp`")
-        inputs = indices = nests.indices(call.inputs)
+        inputs = indices = indices_in(call.inputs)
         own = self.cotangents  # given those, one nested pass serves the parameters too
         is_own = len(own) > 0 and all(a is b for a, b in zip(cotangents, own, strict=True))
         if is_own:
@@ -182,7 +187,7 @@ class BackwardPass:
             if index in gradients and like is not None:
                 gradient = gradients[index]
                 table[index] = like.new_zeros(call.shapes[index]) if gradient is None else gradient
-        nested = [nests.fill(arg, table) if nests.indices(arg) else None for arg in call.inputs]
+        nested = [nests.fill(arg, table) if indices_in(arg) else None for arg in call.inputs]
         return nested[0] if len(nested) == 1 else tuple(nested)
 
     def _true(self, indices: list[int], cotangents: Gradients) -> dict[int, Tensor | None]:
@@ -207,7 +212,7 @@ class BackwardPass:
         if name == "needs_input_grad":
             return self.needs_input_grad()
         if name == "kwargs":
-            if nests.indices(call.kwargs):
+            if indices_in(call.kwargs):
                 self.require("inputs")
             return dict(nests.fill(call.kwargs, self.tensors) or {})
         if name == "outputs":

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._torch_private import enclosing_checkpoints
+from .._shared.torch_private import enclosing_checkpoints
 from .scopes import Scope, active_scopes, within
 
 

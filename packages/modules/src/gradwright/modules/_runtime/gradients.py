@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._state import nests
-from .._state.nests import Placeholder
+from .._shared import nests
+from .._shared.nests import Placeholder
+from .._state.templates import indices_in
 from .call import Call
 
 Match = tuple[int, Any, str]  # a tensor's index, its gradient, and its name in an error message
@@ -18,7 +19,7 @@ def result_entries(call: Call) -> list[int | None]:
     """Per argument of `backward`, the position of the node's output, or None if it has none."""
     entries: list[Any] = []
     for item in call.result if isinstance(call.result, (tuple, list)) else [call.result]:
-        entries += nests.indices(item) or [None]
+        entries += indices_in(item) or [None]
     outputs = list(call.outputs)
     return [outputs.index(index) if index in outputs else None for index in entries]
 
@@ -54,7 +55,7 @@ def matched(call: Call, returned: Any) -> list[Match]:
         bare = len(given) > 1 or not isinstance(given[0], (tuple, list))
         given = [given] if bare else given
     too_many = any(gradient is not None for gradient in given[len(args) :])
-    too_few = any(index in call.edges for arg in args[len(given) :] for index in nests.indices(arg))
+    too_few = any(index in call.edges for arg in args[len(given) :] for index in indices_in(arg))
     if too_many or (too_few and not call.rule._ready_made):
         raise RuntimeError(
             f"{call.culprit()} returned {len(given)} gradients for {len(args)} positional "
@@ -69,16 +70,16 @@ def matched(call: Call, returned: Any) -> list[Match]:
 
 def _nested(call: Call, template: Any, gradient: Any, label: str) -> list[Match]:
     if gradient is None:
-        return [(index, None, label) for index in nests.indices(template)]
+        return [(index, None, label) for index in indices_in(template)]
     if isinstance(template, Placeholder):
         return [(template.index, gradient, label)]
-    parts, given = dict(nests.members(template) or ()), dict(nests.members(gradient) or ())
+    parts, given = dict(nests.children(template) or ()), dict(nests.children(gradient) or ())
     if isinstance(template, (tuple, list, deque)):
         fits = isinstance(gradient, (tuple, list, deque)) and len(gradient) == len(template)
     elif isinstance(template, (dict, UserDict)):
         fits = isinstance(gradient, (dict, UserDict)) and all(key in parts for key in given)
     else:  # a dataclass
-        fits = type(gradient) is type(template) and bool(nests.indices(template))
+        fits = type(gradient) is type(template) and bool(indices_in(template))
         given = {key: given[key] for key in given if key in parts}
     if not fits:
         raise RuntimeError(
@@ -86,7 +87,7 @@ def _nested(call: Call, template: Any, gradient: Any, label: str) -> list[Match]
             f"{type(template).__name__}; return None, or gradients nested as that input is"
         )
     # An entry that holds no tensor may keep its value, as in what `vjp` returns.
-    keys = [key for key in given if nests.indices(parts[key]) or isinstance(given[key], Tensor)]
+    keys = [key for key in given if indices_in(parts[key]) or isinstance(given[key], Tensor)]
     return [m for key in keys for m in _nested(call, parts[key], given[key], f"{label}[{key!r}]")]
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._state import nests
+from .._shared import nests
+from .._state.templates import indices_in
 from .backward import BackwardPass
 from .call import Call, Gradients
 from .gradients import per_output
@@ -16,7 +17,7 @@ def push_forward(call: Call, tensors: list[Any], tangents: Gradients) -> list[Te
     given = {index: t for index, t in zip(call.edges, tangents, strict=True) if t is not None}
     zeros = [torch.zeros_like(tensors[index]) for index in call.outputs]
     if call.rule._has_jvp():
-        positional = nests.indices(call.args)
+        positional = indices_in(call.args)
         explicit = _explicit(call, tensors, given, zeros)
         others = {index: tangent for index, tangent in given.items() if index not in positional}
         implied = _transposed(call, tensors, others, zeros)
@@ -34,9 +35,9 @@ def _explicit(
 ) -> list[Tensor]:
     table = {
         index: given[index] if index in given else torch.zeros_like(tensors[index])
-        for index in nests.indices(call.args)
+        for index in indices_in(call.args)
     }
-    tangents = [nests.fill(arg, table) if nests.indices(arg) else None for arg in call.args]
+    tangents = [nests.fill(arg, table) if indices_in(arg) else None for arg in call.args]
     run = BackwardPass(call, tensors, [False] * len(call.edges))
     returned = run.invoke(lambda rule, tangents: rule.jvp(*tangents), tangents)
     returned = returned if isinstance(returned, (tuple, list)) else [returned]

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
-from .._torch_private import func_levels
+from .._shared.graph import keep_freeable
+from .._shared.torch_private import function_of, layers_of
 
 # From a leaf, or a node and its output number, to the indices of the tensors that stand there.
 Stops = dict[Any, list[int]]
-
-_LONG = 100  # nodes
 
 UNHELD = (
     "that is neither an argument nor held by the layer; pass it as an argument or register it "
@@ -22,7 +22,7 @@ def stops_at(sources: dict[int, Tensor]) -> Stops:
     """Note where `sources`, keyed by index, stand now: a change in place would move them."""
     stops: Stops = {}
     for index, tensor in sources.items():
-        for level in func_levels(tensor):
+        for level in layers_of(tensor):
             stops.setdefault(_key(level), []).append(index)
     return stops
 
@@ -38,7 +38,7 @@ def reached(
     found: set[int] = set()
     stray = None
     seen = set()
-    pending = [_key(y) for output in outputs for y in func_levels(output) if y.requires_grad]
+    pending = [_key(y) for output in outputs for y in layers_of(output) if y.requires_grad]
     while pending:
         key = pending.pop()
         if key in stops:
@@ -47,7 +47,7 @@ def reached(
             stray = f"a tensor of shape {tuple(key.shape)} that requires a gradient, but {UNHELD}"
         elif key[0] not in seen and (compiled or key[0].name() != "CompiledFunctionBackward"):
             seen.add(key[0])
-            if key[0].name() == "CheckpointFunctionBackward":
+            if function_of(key[0]) is CheckpointFunction:
                 stray = (
                     "reentrant checkpointing, which hides its gradients; pass use_reentrant=False"
                 )
@@ -55,24 +55,8 @@ def reached(
                 if edge[0] is not None:
                     is_leaf = type(edge[0]).__name__ == "AccumulateGrad"
                     pending.append(edge[0].variable if is_leaf else edge)
-    if len(seen) > _LONG:
-        # Since torch 2.13, freeing a node that Python has seen frees its children recursively, and
-        # a deep graph overflows the C stack. Python bounds the depth when it frees containers, so
-        # let each node's children be released by one.
-        for node in seen:
-            node.metadata["gradwright.children"] = node.next_functions
+    keep_freeable(seen)
     return found, stray
-
-
-def only_from(y: Tensor, x: Tensor) -> bool:
-    """Whether `y` is constant, or one unary operation away from `x`. Quicker than `reached`."""
-    if y.grad_fn is None:
-        return y is x or not y.requires_grad
-    edges = y.grad_fn.next_functions
-    if len(edges) != 1:
-        return False
-    node, number = edges[0]
-    return number == x.output_nr if node is x.grad_fn else getattr(node, "variable", None) is x
 
 
 def stray_among(outputs: list[Tensor], sources: list[Tensor]) -> str | None:

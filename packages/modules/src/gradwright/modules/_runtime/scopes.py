@@ -10,8 +10,8 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from .._state.cleanup import run_and_undo
-from .._torch_private import function_modes, set_function_modes
+from .._shared.torch_private import function_modes, set_function_modes
+from .._shared.undo import interruptible
 
 _ages = itertools.count()
 
@@ -25,13 +25,13 @@ def active_scopes() -> list[Any]:
     return [mode for mode in function_modes() if isinstance(mode, Scope)]
 
 
+@interruptible
 def within(scopes: Iterable[Scope], function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
     """Call `function` with just these scopes in force."""
     before = function_modes()
     others = [mode for mode in before if not isinstance(mode, Scope)]
-
-    def run() -> Any:
+    try:
         set_function_modes(others + sorted(set(scopes), key=lambda scope: scope.order))
         return function(*args, **kw)
-
-    return run_and_undo(run, lambda: set_function_modes(before))
+    finally:
+        set_function_modes(before)

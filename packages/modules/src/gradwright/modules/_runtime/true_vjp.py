@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from .._state import nests
-from .._state.cleanup import run_and_undo
+from .._shared import nests
+from .._shared.torch_private import BUFFERS, base_of, layers_of, outside_vmaps, traceable_grad
+from .._shared.undo import Undo, interruptible
 from .._state.owners import Place, holdings
 from .._state.substitution import substituted
-from .._torch_private import BUFFERS, base_of, func_levels, outside_vmaps, traceable_grad
+from .._state.templates import indices_in
 from .call import Gradients
 
 
@@ -101,28 +102,24 @@ class Replay:
     device: torch.device
     random_state: list[Tensor]
 
+    @interruptible
     def run(self, table: list[Any]) -> Any:
         """What forward returns for the tensors of `table`."""
         # Forward may change its arguments and buffers in place.
-        for index in nests.indices(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
+        for index in indices_in(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
             table[index] = table[index].clone()
         args, kwargs = nests.fill(self.arguments, table)
         now = holdings(self.owners, traced=False)
         random_now = random_state(self.device)
         substitutes = [(place, table[index]) for place, index in self.places]
-
-        def run() -> Any:
+        with Undo() as undo:
+            undo.later(_set_random_state, self.device, random_now)
+            undo.later(_assign, now)
             _assign(self.settings)
             _set_random_state(self.device, self.random_state)
             return substituted(
                 substitutes, lambda: self.forward(*args, **kwargs), keep_writes=False
             )
-
-        def undo() -> None:
-            _set_random_state(self.device, random_now)
-            _assign(now)
-
-        return run_and_undo(run, undo)
 
 
 @dataclass
@@ -169,7 +166,7 @@ def _differs(output: Tensor, earlier: Any) -> bool:
     output, earlier = output.detach(), earlier.detach()
     scale = earlier.abs().nan_to_num(0, 0).max()
     apart = (output - earlier).abs() > scale * torch.finfo(scale.dtype).eps ** 0.5
-    apart = func_levels(apart)[-1]  # of every example, under `vmap`
+    apart = layers_of(apart)[-1]  # of every example, under `vmap`
     return type(apart) is Tensor and not apart.is_meta and bool(apart.any())
 
 

@@ -12,10 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._state import nests
+from .._shared import nests
+from .._shared.torch_private import BUFFERS, CHILDREN, PARAMETERS, version_of
 from .._state.containers import Container
 from .._state.owners import INTERNALS, STATE_NAME, memo_of
-from .._torch_private import BUFFERS, CHILDREN, PARAMETERS, traced_attributes, version
+from .._state.tracing import traced_attributes
 from .call import Call
 
 
@@ -87,7 +88,7 @@ class Views:
                 self.shown.append((container, shown, shown.copy()))
         table = list(self.tensors)
         for index, tensor, expected in call.held:
-            if version(tensor) != expected:
+            if version_of(tensor) != expected:
                 table[index] = Stale(
                     f"a tensor of shape {tuple(tensor.shape)} that {call.culprit()} reads from "
                     "`self` has been modified by an inplace operation since forward; "
@@ -110,7 +111,7 @@ class Views:
                     memo_of(self.call.rule).written_by_backward.add(name)
                 elif key[0] == BUFFERS and isinstance(value, Tensor):
                     held = (v for _, tensor, v in self.call.held if tensor is value)
-                    if any(version(value) != expected for expected in held):
+                    if any(version_of(value) != expected for expected in held):
                         memo_of(self.call.rule).written_by_backward.add(key[1])
 
     def close(self) -> None:
@@ -160,7 +161,7 @@ def view_of(owner: Any, values: dict[tuple[str, str], Any], traced: bool) -> Any
         for store in (PARAMETERS, BUFFERS):
             attributes[store] = (dict if traced else _Registry)(attributes[store].items())
         # A view keeps the child, but has the plain class already.
-        if "parametrizations" in attributes[CHILDREN] and kind.__name__.startswith("Parametrized"):
+        if "parametrizations" in attributes[CHILDREN] and _evaluates_parametrizations(owner):
             kind = kind.__bases__[0]  # without the properties that would evaluate them again
     for (store, name), value in values.items():
         if store in (PARAMETERS, BUFFERS):
@@ -177,6 +178,11 @@ def view_of(owner: Any, values: dict[tuple[str, str], Any], traced: bool) -> Any
     else:
         view.__dict__.update(attributes)
     return view
+
+
+def _evaluates_parametrizations(module: nn.Module) -> bool:
+    names = getattr(getattr(module, CHILDREN)["parametrizations"], CHILDREN)
+    return any(isinstance(type(module).__dict__.get(name), property) for name in names)
 
 
 def _contents(view: object) -> Iterator[tuple[tuple[str, str], Any]]:

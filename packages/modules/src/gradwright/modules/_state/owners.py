@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._torch_private import BUFFERS, CHILDREN, MODULE_INTERNALS, PARAMETERS, traced_attributes
+from .._shared.torch_private import BUFFERS, CHILDREN, MODULE_INTERNALS, PARAMETERS
+from .tracing import traced_attributes
 
 # (owner, store, name), where store is PARAMETERS, BUFFERS, "attribute" or "parametrized".
 Place = tuple[Any, str, str]
@@ -30,7 +31,6 @@ class Memo:
         self.mutates = False  # whether forward changes an argument in place
         self.written_by_backward: set[Any] = set()
         self.written_inside: set[Any] = set()  # the inner entries that forward has assigned
-        self.shortcut: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()

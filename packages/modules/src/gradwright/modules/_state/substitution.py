@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._torch_private import CHILDREN, parametrization_cache
-from .cleanup import run_and_undo
+from .._shared.torch_private import CHILDREN, parametrization_cache
+from .._shared.undo import Undo
 from .owners import Place
 
 _lock = threading.RLock()
@@ -66,14 +66,17 @@ def substituted(
 
     With `keep_writes`, what `run` itself stores in one of those places stays there.
     """
-    substitution = _Substitution(traced, keep_writes)
-
-    def put_and_run() -> Any:
-        for place, value in substitutes:
-            substitution.put(place, value)
+    if not substitutes:
         return run()
-
-    return run_and_undo(put_and_run, substitution.undo) if substitutes else run()
+    substitution = _Substitution(traced, keep_writes)
+    if traced:  # Dynamo cannot trace an `Undo`
+        try:
+            return substitution.around(substitutes, run)
+        finally:
+            substitution.undo()
+    with Undo() as undo:
+        undo.later(substitution.undo)
+        return substitution.around(substitutes, run)
 
 
 class _Substitution:
@@ -83,6 +86,11 @@ class _Substitution:
         self.traced, self.keep_writes = traced, keep_writes
         self.entries: list[tuple[Any, Any, Any, Any, Any]] = []
         self.shared: list[tuple[object, str]] = []
+
+    def around(self, substitutes: list[tuple[Place, Tensor]], run: Callable[[], Any]) -> Any:
+        for place, value in substitutes:
+            self.put(place, value)
+        return run()
 
     def put(self, place: Place, value: Tensor) -> None:
         owner, store, name = place

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rule import BackwardModule
-from .._state.nests import map_tensors
+from .._rule.base import BackwardModule
+from .._shared.nests import map_leaves
 from ._arguments import factor, positive
 
 
 def _scaled(gradients: Any, scale: float | Tensor) -> Any:
     if type(gradients) is Tensor:
         return gradients * scale
-    return map_tensors(lambda gradient: gradient * scale, gradients)
+    return map_leaves(lambda gradient: gradient * scale, gradients)
 
 
 class ScaleGradient(BackwardModule):
@@ -80,7 +80,7 @@ class ClipGradient(BackwardModule):
         self.by = by
 
     def backward(self, *grad_outputs: Tensor) -> Any:
-        return map_tensors(self._clip, self.vjp(*grad_outputs))
+        return map_leaves(self._clip, self.vjp(*grad_outputs))
 
     def _clip(self, gradient: Tensor) -> Tensor:
         if self.by == "value":

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._rule import BackwardModule
-from .._spellings import spelling_of
-from .._state.nests import Placeholder, leaves, map_tensors
+from .._functions.spellings import spelling_of
+from .._rule.base import BackwardModule
+from .._shared.nests import Placeholder, leaves, map_leaves
 
 _NORMS = ("layer_norm", "rms_norm")
 _ROOTS = ("sqrt", "rsqrt", "std", "norm", "linalg_norm", "linalg_vector_norm")
@@ -61,9 +61,9 @@ class UniformLRP(BackwardModule):
         op = getattr(self.layer, "op", None)
         if op in ("addmm", "baddbmm"):  # a sum of the first input and a product
             count = max(sum(varies[1:3]), 1)
-            return true[0], *map_tensors(lambda gradient: gradient / count, true[1:])
+            return true[0], *map_leaves(lambda gradient: gradient / count, true[1:])
         if op != "scaled_dot_product_attention":
-            return map_tensors(lambda gradient: gradient / max(sum(varies), 1), true)
+            return map_leaves(lambda gradient: gradient / max(sum(varies), 1), true)
         query, key, value, *mask = varies
         outer = max((query or key or any(mask)) + value, 1)
         scores = outer * max(query + key, 1)

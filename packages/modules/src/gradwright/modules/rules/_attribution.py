@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rule import BackwardModule
+from .._rule.base import BackwardModule
 from ._arguments import positive
 
 

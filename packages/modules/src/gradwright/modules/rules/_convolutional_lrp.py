@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._rule import BackwardModule
+from .._rule.base import BackwardModule
 from .._runtime.views import view_of
-from .._torch_private import func_levels
+from .._shared.torch_private import layers_of
 from ._arguments import non_negative, number, positive
 from ._attribution import EpsilonLRP
 
@@ -89,7 +89,7 @@ class _WeightedLRP(BackwardModule):
         parts = self._map(weight.clamp(min=0), None)(2 * x) / 2
         parts = parts - self._map(weight.clamp(max=0), None)(-x)
         apart = (whole - parts).norm() > 0.02 * whole.norm() + self.epsilon  # TF32 rounds coarsely
-        if func_levels(apart)[-1].any():
+        if layers_of(apart)[-1].any():
             raise RuntimeError(
                 "the layer must be linear in its input and in its `weight`, which this one is not; "
                 "use EpsilonLRP on it"

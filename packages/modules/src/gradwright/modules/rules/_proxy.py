@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._rule import BackwardModule
-from .._state import nests
+from .._rule.base import BackwardModule
+from .._shared import nests
 from .._state.owners import differentiable
+from .._state.templates import indices_in
 
 
 class Proxy(BackwardModule):
@@ -55,5 +56,5 @@ class Proxy(BackwardModule):
         table: list[Tensor | None] = [None] * len(tensors)
         for index, gradient in zip(varied, pulled, strict=True):
             table[index] = gradient
-        inputs = args + [value for value in kwargs.values() if nests.indices(value)]
-        return tuple([nests.fill(arg, table) if nests.indices(arg) else None for arg in inputs])
+        inputs = args + [value for value in kwargs.values() if indices_in(value)]
+        return tuple([nests.fill(arg, table) if indices_in(arg) else None for arg in inputs])

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._basic_rules import BackwardIdentity
-from .._binding import Rule
-from .._layer import Layer
-from .._rule import BackwardModule
+from .._placing.binding import Rule
+from .._placing.layer import Layer
+from .._rule.base import BackwardModule
+from .._rule.basic import BackwardIdentity
 from ._arguments import number, positive
 
 
@@ -31,6 +31,7 @@ class ClippedStraightThrough(BackwardModule):
         high: The largest.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, low: float = -1.0, high: float = 1.0) -> None:
@@ -57,6 +58,7 @@ class LearnedStepSize(BackwardModule):
             those of one sample; pass that value here.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, grad_scale: float | None = None) -> None:

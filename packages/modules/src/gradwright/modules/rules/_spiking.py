@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from .._binding import Rule
-from .._layer import Layer
-from .._rule import BackwardModule
+from .._placing.binding import Rule
+from .._placing.layer import Layer
+from .._rule.base import BackwardModule
 from ._arguments import positive
 
 
@@ -18,6 +18,7 @@ class FastSigmoid(BackwardModule):
         slope: The larger, the narrower the surrogate.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, slope: float = 25.0) -> None:
@@ -38,6 +39,7 @@ class ATan(BackwardModule):
         alpha: The larger, the narrower and higher the surrogate.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, alpha: float = 2.0) -> None:
@@ -58,6 +60,7 @@ class Sigmoid(BackwardModule):
         slope: The larger, the narrower and higher the surrogate.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, slope: float = 25.0) -> None:
@@ -77,6 +80,7 @@ class Triangle(BackwardModule):
         height: Its value at the threshold; Bellec et al. use 0.3.
     """
 
+    saves = ("inputs",)
     linear = True
 
     def __init__(self, width: float = 1.0, height: float = 1.0) -> None:

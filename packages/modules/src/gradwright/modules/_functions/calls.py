@@ -9,16 +9,16 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._copies import Copies
-from ._modes.dispatch import apply_rule
-from ._rule import BackwardModule
-from ._runtime.checkpoints import note_scope
-from ._runtime.scopes import Scope, active_scopes, within
-from ._spellings import Spelling, body_of, by_position, spelling_of
-from ._state import nests
-from ._state.owners import differentiable
-from ._torch_private import inline_or_eager, maybe_checkpointed
-from ._wrapper import Wrapper
+from .._modes.dispatch import apply_rule
+from .._placing.wrapper import Wrapper
+from .._rule.base import BackwardModule
+from .._runtime.checkpoints import note_scope
+from .._runtime.scopes import Scope, active_scopes, within
+from .._shared import nests
+from .._shared.torch_private import inline_or_eager, maybe_checkpointed
+from .._state.owners import differentiable
+from .copies import Copies
+from .spellings import Spelling, body_of, by_position, spelling_of
 
 
 class _Current(threading.local):
@@ -115,7 +115,7 @@ class _RuledScope(Scope):
             within((), copies.check, (args, kwargs))
         if spelling.op in self.rules and any(map(differentiable, nests.leaves((args, kwargs)))):
             return self._apply(func, spelling, args, kwargs)
-        if spelling.inner and not spelling.inner.isdisjoint(self.rules):
+        if spelling.in_python:
             # torch hides the inside of its Python functions from a mode, attention's among them.
             others = active_scopes()
             if not any(spelling.op in scope.rules for scope in others):

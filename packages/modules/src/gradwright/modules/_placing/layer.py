@@ -4,10 +4,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ._binding import Rule, bind
-from ._mixin import intercept_forward
-from ._rule import BackwardModule
-from ._runtime.backward import PerCall
+from .._rule.base import BackwardModule
+from .._rule.mixin import intercept_forward
+from .._runtime.backward import PerCall
+from .binding import Rule, bind
 
 Self = TypeVar("Self", bound="Layer")
 

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from ._basic_rules import BackwardFunction
-from ._rule import BackwardModule
+from .._rule.base import BackwardModule
+from .._rule.basic import BackwardFunction
+from .._runtime.backward import PerCall
 
 Rule = type[BackwardModule] | BackwardModule | Callable[..., Any]
 
@@ -37,7 +38,12 @@ def instance_for(rule: Rule, layer: nn.Module) -> BackwardModule:
             or (first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD)
         )
         rule = rule(layer) if takes_layer and not rule._is_mixin else rule()
-    return as_rule(rule)
+    instance = as_rule(rule)
+    if instance is not rule and type(instance) is BackwardFunction:
+        # A bare function can learn of the call only from a layer that shows it, as `Layer` does.
+        shows_call = isinstance(getattr(type(layer), "inputs", None), (PerCall, property))
+        instance.saves = ("inputs", "outputs") if shows_call else ()
+    return instance
 
 
 def bind(rule: Rule, layer: nn.Module, attachment: object = None) -> BackwardModule:

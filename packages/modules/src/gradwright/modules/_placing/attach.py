@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._attention import is_never_called
-from ._binding import Rule, bind, instance_for
-from ._rule import BackwardModule
-from ._runtime.call import describe
-from ._runtime.views import bound_to
-from ._state.cleanup import run_and_undo
-from ._wrapper import Wrapper
+from .._rule.base import BackwardModule
+from .._runtime.call import describe
+from .._runtime.views import bound_to
+from .._shared.undo import Undo, interruptible
+from .attention import is_never_called
+from .binding import Rule, bind, instance_for
+from .wrapper import Wrapper
 
 
 class Attachment(Wrapper):
@@ -37,8 +37,10 @@ class Attachment(Wrapper):
     def __enter__(self) -> "Attachment":
         return self
 
+    @interruptible
     def __exit__(self, *exception: object) -> None:
-        run_and_undo(lambda: None, self.remove)
+        with Undo() as undo:
+            undo.later(self.remove)
 
     def _in_force(self) -> bool:
         return self.rule._link is self
@@ -72,12 +74,11 @@ def attach(module: nn.Module, rule: Rule) -> Attachment:
         ValueError: For the `out_proj` of an `nn.MultiheadAttention`, which needs `override`.
     """
     refuse_out_proj(module)
-    made: list[Attachment] = []
+    undo = Undo()
     try:
-        return install(module, rule, made)
+        return install(module, rule, undo)
     except BaseException:
-        for attachment in made:
-            attachment.remove()
+        undo.finish()
         raise
 
 
@@ -90,8 +91,8 @@ def refuse_out_proj(module: nn.Module) -> None:
         )
 
 
-def install(module: nn.Module, rule: Rule, made: list[Any]) -> Attachment:
-    """Attach `rule`. The handle joins `made` first, so that an interrupt cannot lose it."""
+def install(module: nn.Module, rule: Rule, undo: Undo | None = None) -> Attachment:
+    """Attach `rule`. `undo` learns of it first, so that an interrupt cannot lose it."""
     if not isinstance(module, nn.Module):
         raise TypeError(f"`module` must be an nn.Module, got {type(module).__name__}")
     if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
@@ -102,7 +103,8 @@ def install(module: nn.Module, rule: Rule, made: list[Any]) -> Attachment:
             "attach the rule to its members"
         )
     attachment = Attachment(module, instance_for(rule, module))
-    made.append(attachment)
+    if undo is not None:
+        undo.later(attachment.remove)
     bind(attachment.rule, module, attachment)
     attachment._install()
     return attachment

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ._runtime.views import view_of
-from ._torch_private import CHILDREN
+from .._runtime.views import view_of
+from .._shared.torch_private import CHILDREN
 
 
 def is_never_called(module: nn.Module) -> bool:

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ._state.owners import STATE_NAME
-from ._torch_private import BUFFERS, CHILDREN, PARAMETERS
+from .._shared.torch_private import BUFFERS, CHILDREN, PARAMETERS
+from .._state.owners import STATE_NAME
 
 
 class RuleState(nn.Module):

@@ -1,7 +1,6 @@
-"""From its second call, a layer that holds no tensor takes a shorter path to its true gradient."""
+"""Under plain autograd, a later call of a layer behaves as the first does."""
 
 import weakref
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import rules
-from gradwright.modules._modes import dispatch
 from tests.modules.layers import Lambda, gradient, ruled
 
 LAYERS = {
@@ -76,33 +74,7 @@ def test_a_layer_that_starts_storing_keeps_its_true_gradient():
         assert gradient(layer, torch.ones(size)).tolist() == [10] * size
 
 
-RULES = {
-    "straight through": rules.StraightThrough,
-    "inputs": rules.ATan,
-    "outputs": rules.GuidedBackprop,
-    "outputs and vjp": lambda: rules.EpsilonLRP(0.1),
-    "function": lambda: lambda grad: 2 * grad,
-}
-STATELESS = {
-    "elementary": nn.Tanh,
-    "children": lambda: nn.Sequential(nn.Tanh(), nn.Sequential(nn.Softplus())),
-    "absent parameters": lambda: nn.LayerNorm(4, elementwise_affine=False),
-}
-
-
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("name", STATELESS)
-def test_the_shortcut_is_built_once_is_taken_and_changes_nothing(name, rule, device):
-    x = torch.randn(4, device=device, requires_grad=True)
-    with mock.patch.object(dispatch, "leave_shortcut"):
-        expected = passes(ruled(STATELESS[name](), RULES[rule]()), x)
-    layer = ruled(STATELESS[name](), RULES[rule]())
-    layer(x)
-    with mock.patch.object(dispatch, "EagerForward", side_effect=AssertionError("not taken")):
-        assert_close(passes(layer, x), expected)
-
-
-def test_a_change_to_a_child_ends_the_shortcut():
+def test_a_change_to_a_child_is_followed():
     layer = ruled(nn.Sequential(nn.Sequential(nn.LeakyReLU(2.0))), rules.GradientReversal)
     x = -torch.ones(1)
     assert [gradient(layer, x).item() for _ in range(2)] == [-2, -2]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._state import nests
-from ._torch_private import func_levels, version
+from .._shared import nests
+from .._shared.torch_private import layers_of, version_of
 
 
 class Copies:
@@ -33,7 +33,7 @@ class Copies:
                 for source in sources:
                     for side, other in ((source, _alias(copied)), (copied, source)):
                         entries = self.partners.setdefault(side.untyped_storage(), [])
-                        entries.append((op, other, version(other)))
+                        entries.append((op, other, version_of(other)))
 
     def forget(self, target: Tensor, value: Any) -> None:
         """`h[i] += 1` ends by assigning the changed copy to `h[i]`, which joins them again."""
@@ -46,7 +46,7 @@ class Copies:
     def check(self, values: Any) -> None:
         for tensor in _memories(values):
             for op, other, then in self.partners.get(tensor.untyped_storage(), ()):
-                if version(other) != then:
+                if version_of(other) != then:
                     raise RuntimeError(
                         f"under its rule, the function `{op}` returns a copy where torch shares "
                         "memory with the input, and the model reads one of the two after changing "
@@ -56,11 +56,11 @@ class Copies:
 
 def _alias(tensor: Tensor) -> Tensor:
     """It shares the count of changes, and keeps no graph alive."""
-    return func_levels(tensor.detach())[-1]
+    return layers_of(tensor.detach())[-1]
 
 
 def _memories(value: Any) -> list[Tensor]:
     """The dense tensors in `value`, outside their `torch.func` wrappers."""
-    tensors = [func_levels(leaf)[-1] for leaf in nests.leaves(value) if isinstance(leaf, Tensor)]
+    tensors = [layers_of(leaf)[-1] for leaf in nests.leaves(value) if isinstance(leaf, Tensor)]
     plain = (Tensor, torch.nn.Parameter)
     return [t for t in tensors if type(t) in plain and t.layout is torch.strided]

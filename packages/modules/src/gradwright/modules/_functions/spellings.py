@@ -52,7 +52,7 @@ class Spelling(NamedTuple):
     op: str  # the same for every spelling of the op
     inplace: bool
     swapped: bool  # whether the first two operands arrive in the other order, as in `__rsub__`
-    inner: frozenset[str]  # the ops that a function of `nn.functional` may call from Python
+    in_python: bool  # whether it is a Python function of `nn.functional`, which calls other ops
 
 
 @lru_cache(maxsize=4096)
@@ -63,23 +63,12 @@ def spelling_of(function: Any) -> Spelling:
     prefix = bare[0] if is_operator and bare[1:] in _OPERATORS and bare[0] in "ir" else ""
     inplace = prefix == "i" or (name.endswith("_") and not is_operator)
     swapped = prefix == "r" or any(function is other for other in _SWAPPED)
-    return Spelling(_op(bare[len(prefix) :]), inplace, swapped, _inner_ops(function))
+    return Spelling(_op(bare[len(prefix) :]), inplace, swapped, _is_functional(function))
 
 
 def _op(name: str) -> str:
     name = name.strip("_").removeprefix("special_").removesuffix("_with_indices")
     return _SYNONYMS.get(name, name)
-
-
-def _inner_ops(function: Any) -> frozenset[str]:
-    if not _is_functional(function):
-        return frozenset()
-    names, pending = set(_OPERATORS), [function]
-    while pending:
-        new = set(pending.pop().__code__.co_names) - names
-        names |= new
-        pending += filter(_is_functional, map(vars(functional).get, new))
-    return frozenset(map(_op, names))
 
 
 def _is_functional(function: Any) -> bool:

@@ -1,20 +1,18 @@
 """`BackwardModule`, the base class of every rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from . import _saves
-from ._mixin import behave_as_module
-from ._modes.dispatch import apply_rule
-from ._rule_state import HoldsState
-from ._rule_state import RuleState as RuleState  # pickles name it here
-from ._runtime.backward import BackwardPass, PerCall, pass_of, running
-from ._torch_private import BUFFERS, PARAMETERS
+from .._modes.dispatch import apply_rule
+from .._runtime.backward import BackwardPass, PerCall, pass_of, running
+from .._shared.torch_private import BUFFERS, PARAMETERS
+from .mixin import behave_as_module
+from .saves import declared, kept_by
+from .state import HoldsState
 
 Self = TypeVar("Self", bound="BackwardModule")
 
@@ -36,7 +34,7 @@ class BackwardModule(HoldsState, ABC):
         kwargs: In `backward`, the keyword arguments.
         needs_input_grad: In `backward`, whether each positional argument needs a gradient.
         saves: What to keep for `backward`, out of `"inputs"`, `"outputs"` and `"vjp"`. By default,
-            the inputs, and the others if the class's code mentions them.
+            all three. Name fewer to save memory and time.
         linear: Whether `backward` is linear in its cotangents. If so, forward mode needs no `jvp`.
         needs_true_grad: Set it to False if `backward` sets every gradient itself. The graph of the
             layer's forward pass is then freed at once, and a gradient left unset is an error.
@@ -60,8 +58,10 @@ class BackwardModule(HoldsState, ABC):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._kept = _saves.kept_by(cls, BackwardModule)
-        cls._ready_made = getattr(cls.backward, "__module__", "").startswith(f"{__package__}.rules")
+        cls._kept = kept_by(cls)
+        cls._ready_made = getattr(cls.backward, "__module__", "").startswith(
+            "gradwright.modules.rules"
+        )
         speaker = next(b for b in cls.__mro__ if "linear" in vars(b) or "backward" in vars(b))
         if "linear" not in vars(speaker):  # the claim was made for another `backward`
             cls.linear = False
@@ -196,23 +196,6 @@ class BackwardModule(HoldsState, ABC):
             return self._plain_forward(*args, **kwargs)
         return self.forward(*args, **kwargs)
 
-    def _bare_forward(self) -> Callable[..., Any]:
-        """What `_call_impl_forward` comes down to, where that is known."""
-        function: Callable[..., Any] = self._call_impl_forward
-        if type(self)._call_impl_forward is BackwardModule._call_impl_forward:
-            if self._is_mixin:
-                function = self._plain_forward
-            elif self._link is not None and not self.has_forward():
-                function = self._link._beneath(self._layer)
-        return function
-
-    def _stateless_backward(self) -> Callable[..., Any] | None:
-        """What `_call_impl_backward` comes down to, if that never looks at `self`."""
-        kind = type(self)
-        if kind._call_impl_backward is not BackwardModule._call_impl_backward:
-            return None
-        return self.backward if _saves.ignores_self(kind.backward) else None
-
     def _call_impl_backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
         return self.backward(*grad_outputs, **kwargs)
 
@@ -243,7 +226,7 @@ class BackwardModule(HoldsState, ABC):
             self.__dict__.pop(name, None)
             setattr(self._own_state(), name, value)
         elif name == "saves":
-            object.__setattr__(self, name, _saves.declared(value, f"rule `{self._name()}`"))
+            object.__setattr__(self, name, declared(value, f"rule `{self._name()}`"))
             object.__setattr__(self, "_kept", self.saves)
         else:
             object.__setattr__(self, name, value)

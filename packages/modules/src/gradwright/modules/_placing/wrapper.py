@@ -10,9 +10,9 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from ._attention import ProjectingForward
-from ._runtime.checkpoints import note_call
-from ._torch_private import FORWARD_HOOKS, maybe_checkpointed
+from .._runtime.checkpoints import note_call
+from .._shared.torch_private import FORWARD_HOOKS, maybe_checkpointed
+from .attention import ProjectingForward
 
 
 class Wrapper:

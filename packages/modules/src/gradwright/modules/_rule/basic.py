@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from . import _saves
-from ._rule import BackwardModule
+from .base import BackwardModule
 
 
 class BackwardIdentity(BackwardModule):
@@ -49,16 +48,10 @@ class BackwardFunction(BackwardModule):
                 f"`backward_function` must be callable, got {type(backward_function).__name__}"
             )
         self._backward_function = backward_function
-        if type(self) is BackwardFunction and self.saves is None:
-            self._kept = _saves.mentioned([backward_function])
         return self
 
     def backward(self, *grad_outputs: Any, **kwargs: Any) -> Any:
         return self._backward_function(*grad_outputs, **kwargs)
-
-    def _stateless_backward(self) -> Callable[..., Any] | None:
-        plain = type(self) is BackwardFunction
-        return self._backward_function if plain else super()._stateless_backward()
 
     def _name(self) -> str:
         function = self._backward_function

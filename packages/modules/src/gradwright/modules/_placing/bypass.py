@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from ._rule import BackwardModule
-from ._runtime.reach import reached, stops_at
-from ._state import nests
-from ._torch_private import FORWARD_HOOKS
+from .._rule.base import BackwardModule
+from .._runtime.reach import reached, stops_at
+from .._shared import nests
+from .._shared.torch_private import FORWARD_HOOKS
 
 
 class BypassCheck:

@@ -1,0 +1,1 @@
+"""Rules on the torch functions that a model calls."""

@@ -1,0 +1,1 @@
+"""Putting a rule on one module, and taking it off again."""
