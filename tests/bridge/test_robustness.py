@@ -158,3 +158,9 @@ def test_costly_forward_mode_warns_once(size, count):
         for _ in range(2):
             func.jvp(op, (x,), (x,))
     assert sum("Give it a `jvp` rule" in str(w.message) for w in caught) == count
+
+
+def test_importing_loads_no_extra_and_no_compiler():
+    heavy = "{'scipy', 'casadi', 'torch._dynamo'}"
+    code = f"import sys, gradwright.bridge; sys.exit(bool({heavy} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

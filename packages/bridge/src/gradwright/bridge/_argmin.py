@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._autograd.passes import gradients
 from ._calls.errors import require_callable, require_positive
-from ._calls.higher import gradients
-from ._data import trees
-from ._data.arrays import Array, inexact, is_tensor, widened
+from ._data import templates
+from ._data.arrays import Array, inexact, widened
 from ._data.vectors import as_vector
 from ._op import SolverOp
+from ._shared import nests
+from ._shared.nests import is_tensor
 from ._solve.active_set import Model, NotOptimal
 from ._solve.failure import NoSolution
 from ._solve.optimum import Minimum, OptimumCall
@@ -92,13 +94,13 @@ class _ArgminCall(OptimumCall):
             returned = x[:0]
             if function is not None:
                 args, kwargs = self.torch_arguments(inputs, x)
-                nested = trees.fill(self.result, output_space(outputs).split(x, outputs))
+                nested = nests.fill(self.result, output_space(outputs).split(x, outputs))
                 returned = function(nested, *args, **accepted(function, kwargs))
-            parts = trees.flatten(returned, lambda leaf: leaf is not None)[0]
+            parts = templates.flatten(returned, lambda leaf: leaf is not None)[0]
             if not all(is_tensor(part) and part.is_floating_point() for part in parts):
                 raise TypeError(
                     f"`{name}` of `{self.name}` must be written in torch and return real "
-                    f"floating-point tensors, but returned {trees.describe(returned)}."
+                    f"floating-point tensors, but returned {templates.describe(returned)}."
                 )
             vectors.append(as_vector([x[:0], *parts]))
         if len(vectors[0]) != 1:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from ._autograd.passes import gradients, recorded
 from ._calls.errors import argument_name, require_callable
-from ._calls.higher import gradients
-from ._data import sparse, trees
-from ._data.arrays import Array, inexact, is_tensor, widened
+from ._data import sparse, templates
+from ._data.arrays import Array, inexact, widened
 from ._data.vectors import Space, as_vector
 from ._numpy_op import NumpyOp
-from ._torch_private import recorded
+from ._shared import nests
+from ._shared.nests import is_tensor
 
 Flat = Callable[[Sequence[Tensor]], Tensor]  # the checked tensors -> every output, as one vector
 
@@ -54,7 +55,7 @@ def check_derivatives(
     require_callable("fn", fn)
     if not isinstance(order, int) or order < 1:
         raise ValueError(f"`order` must be a positive integer, but got {order!r}.")
-    tensors, paths, template = trees.flatten(args, is_tensor)
+    tensors, paths, template = templates.flatten(args, is_tensor)
     patterns = {}  # a sparse matrix is checked by its stored values
     for i, t in enumerate(tensors):
         if sparse.is_matrix(t):
@@ -65,14 +66,16 @@ def check_derivatives(
         raise ValueError("`args` must hold a floating or complex tensor to check, but holds none.")
     name = getattr(fn, "__name__", type(fn).__name__)
     signature = functools.partial(inspect.signature, fn)
-    names = [argument_name(signature, paths[i][0]) + trees.subscripts(paths[i][1:]) for i in chosen]
+    names = [
+        argument_name(signature, paths[i][0]) + templates.subscripts(paths[i][1:]) for i in chosen
+    ]
 
     def flat(function: Callable[..., Any], values: Sequence[Tensor]) -> Tensor:
         replaced = dict(zip(chosen, values, strict=True))
         leaves = [replaced.get(i, t).clone() for i, t in enumerate(doubles)]
         leaves = [patterns[i].to_torch(t) if i in patterns else t for i, t in enumerate(leaves)]
-        result = function(*trees.fill(template, leaves), **(kwargs or {}))
-        outputs = trees.flatten(result, lambda leaf: is_tensor(leaf) and inexact(leaf.dtype))[0]
+        result = function(*nests.fill(template, leaves), **(kwargs or {}))
+        outputs = templates.flatten(result, lambda leaf: is_tensor(leaf) and inexact(leaf.dtype))[0]
         if not outputs:
             raise ValueError(
                 f"`{name}` must return a floating or complex tensor, but returned none."

@@ -14,26 +14,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _torch_private as private
 from ._autograd.kernels import Layout
 from ._autograd.node import untraced
 from ._calls.call import Call
 from ._calls.op import NodeOp, declared_outputs, ops_by_key, plain_leaves
-from ._data import trees
-from ._data.arrays import CPU, Like, Shape, is_tensor, precision_of, with_precision
+from ._data import templates
+from ._data.arrays import CPU, Like, Shape, precision_of, with_precision
+from ._shared import nests
+from ._shared import torch_private as private
+from ._shared.nests import is_tensor
 
 _Work = Callable[[list[Tensor]], Sequence[Tensor]]
-_TICKETS_PER_CALL = 2**32
+_EXAMPLE_IDS_PER_CALL = 2**32
 
 # A job is what one node of a compiled graph runs. It goes with its op, which it does not keep.
 _jobs: dict[str, tuple[_Work, list[tuple[int, torch.dtype, torch.device]]]] = {}
-_running: dict[int, Call] = {}  # each lives as long as the memory of its ticket
+_running: dict[int, Call] = {}  # each lives as long as the memory of its example ids
 _numbers = itertools.count()
 
 
 def obstacle(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     """Say why a call cannot be part of a graph, or return ""."""
-    if private.forward_mode_active() and not private.transforms_active():
+    if private.in_forward_mode() and not private.in_transform():
         return "compiled graphs drop the tangents of dual tensors, so use torch.func.jvp"
     leaves = plain_leaves((args, kwargs))
     if not all(leaf is None or isinstance(leaf, (Tensor, int, float, str)) for leaf in leaves):
@@ -47,7 +49,7 @@ def trace(op: NodeOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call an op from code that is being compiled."""
     declared = declared_outputs(op, args, kwargs)
     outputs = _in_graph(op._key, args, kwargs, declared)
-    return trees.fill(trees.flatten(declared, is_tensor)[2], outputs)
+    return nests.fill(templates.flatten(declared, is_tensor)[2], outputs)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -57,8 +59,8 @@ def _in_graph(key: str, args: Any, kwargs: Any, declared: Any) -> Any:
 
 def _call(op: NodeOp, args: Any, kwargs: Any, declared: Any) -> tuple[Tensor, ...]:
     args, kwargs, declared = _specialize((tuple(args), kwargs, declared))
-    examples, paths, template = trees.flatten(declared, is_tensor)
-    inputs = trees.flatten((args, kwargs), is_tensor)[0]
+    examples, paths, template = templates.flatten(declared, is_tensor)
+    inputs = templates.flatten((args, kwargs), is_tensor)[0]
     precision = precision_of(t.dtype for t in inputs)
     likes = [(t.shape, with_precision(t.dtype, precision), inputs[0].device) for t in examples]
     call = _TracedCall(op, likes) if any(map(private.is_fake, inputs)) else op._new_call()
@@ -73,7 +75,8 @@ def _specialize(node: Any) -> Any:
     if isinstance(node, dict):
         return {key: _specialize(child) for key, child in node.items()}
     if isinstance(node, (tuple, list)):
-        return trees.rebuild(node, {i: _specialize(child) for i, child in enumerate(node)})
+        items = [(i, _specialize(child)) for i, child in enumerate(node)]
+        return nests.rebuild([] if isinstance(node, list) else node, items)
     if isinstance(node, torch.SymBool):
         return bool(node)
     if isinstance(node, torch.SymInt):
@@ -94,7 +97,7 @@ def _check_declaration(name: str, outputs: Sequence[Tensor], declared: Sequence[
 class _TracedCall(Call):
     """Stands in for a call while the tensors are fake."""
 
-    ticketed = True
+    has_example_ids = True
 
     def __init__(self, op: NodeOp, output_likes: list[Like]) -> None:
         # The compiler keeps its fake graphs, and so this call, which must not keep the op.
@@ -139,35 +142,35 @@ class _TracedCall(Call):
         return results
 
     def _start(self, inputs: Sequence[Tensor], rank: int) -> tuple[Call, list[Tensor]]:
-        """Run the real forward. Return the call, and the outputs with a ticket that owns it."""
+        """Run the real forward. Return the call, and the outputs with example ids that own it."""
         call = ops_by_key[self.key]._new_call()
         args, kwargs = self.unflatten(inputs)
         call.bind(tuple(args), kwargs)
         call.input_likes = [(shape[rank:], *rest) for shape, *rest in call.input_likes]  # type: ignore[misc]
         call.result, call.output_paths = self.result, self.output_paths
         number = next(_numbers)
-        call.tracked, call.ticketed = self.tracked, True
-        call.first_ticket = number * _TICKETS_PER_CALL
-        *outputs, ticket = call.evaluate(inputs, tuple(inputs[0].shape[:rank]))
-        owner = np.array(ticket.numpy())
+        call.tracked, call.has_example_ids = self.tracked, True
+        call.first_example_id = number * _EXAMPLE_IDS_PER_CALL
+        *outputs, ids = call.evaluate(inputs, tuple(inputs[0].shape[:rank]))
+        owner = np.array(ids.numpy())
         _running[number] = call
         weakref.finalize(owner, _running.pop, number)
         return call, [*outputs, torch.from_numpy(owner)]
 
     def _resume(self, layout: Layout, operands: Sequence[Any], rank: int) -> tuple[Call, Tensor]:
-        """Find the call that a ticket belongs to."""
-        point, ticket = layout.split(operands)[0], operands[-1]
-        if ticket.numel() and (call := _running.get(int(ticket.max()) // _TICKETS_PER_CALL)):
-            return call, ticket
-        # The ticket was copied and the original freed, by the compiler or a saved-tensor hook.
-        call, (*outputs, ticket) = self._start(point.inputs, rank)
+        """Find the call that some example ids belong to."""
+        point, ids = layout.split(operands)[0], operands[-1]
+        if ids.numel() and (call := _running.get(int(ids.max()) // _EXAMPLE_IDS_PER_CALL)):
+            return call, ids
+        # The ids were copied and the original freed, by the compiler or a saved-tensor hook.
+        call, (*outputs, ids) = self._start(point.inputs, rank)
         for new, old in zip(outputs, point.outputs, strict=True):
             if not torch.allclose(new, old, equal_nan=True):
                 raise RuntimeError(
                     f"The compiled graph had to run `{self.name}` again for its derivative, and "
                     "got another result. Drop `output_shapes` for a function that is random."
                 )
-        return call, ticket
+        return call, ids
 
 
 @torch.library.custom_op("gradwright_bridge::run_job", mutates_args=())

@@ -4,20 +4,21 @@ import copyreg
 import inspect
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._autograd.node import untraced
-from ._calls import quick
 from ._calls.call import Call, State
 from ._calls.closures import watch_for_closures
 from ._calls.results import read_gradients, read_outputs
-from ._data import trees
-from ._data.arrays import Array, Group, Shape, on_host, to_array
-from ._data.snapshot import take_snapshot
+from ._data import templates
+from ._data.arrays import Group, Shape, on_host, to_array
+from ._data.snapshot import Snapshot
+from ._shared import nests
 
 
 class DiffFunction(ABC):
@@ -75,31 +76,22 @@ class _ContextCall(Call):
             'second_order="finite_difference"; or use `implicit` or `from_casadi`.'
         )
 
-    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+    def forward_batch(self, inputs: Sequence[Tensor], ids: Tensor, batch: Shape) -> list[Tensor]:
         if batch:  # each example starts from its own copy of the ctx
             self.start, self.ctx = self.ctx, []
             self.mapped = True
-        outputs = super().forward_batch(inputs, ticket, batch)
+        outputs = super().forward_batch(inputs, ids, batch)
         if 0 in batch:
             self.ctx = []
         return outputs
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, _ = self.unflatten([to_array(tensor) for tensor in on_host(inputs)])
-        return read_outputs(self, self.quick_forward(args, state))
-
-    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
-        return self.call_backward(self.state, node.needs_input_grad, (cotangent,))
-
-    def quick_forward(self, args: Iterable[Any], state: State | None = None) -> Any:
-        """Run the user's forward, keep its ctx, and return its outputs."""
-        if state is None:
-            state = self.state = State()
-        ctx = take_snapshot(self.start).restore({}) if self.mapped else self.ctx
+        ctx = Snapshot(self.start, {}).restore({}) if self.mapped else self.ctx
         returned = self.function(ctx, *args)
         if not isinstance(returned, (tuple, list)) or not returned:
             raise TypeError(
-                f"forward of `{self.name}` returned {trees.describe(returned)}; "
+                f"forward of `{self.name}` returned {templates.describe(returned)}; "
                 "expected a tuple (ctx, *outputs)."
             )
         ctx = returned[0]
@@ -108,9 +100,9 @@ class _ContextCall(Call):
         else:
             self.ctx = ctx
         if self.tracked and ctx is not None:
-            state.saved = take_snapshot(ctx)
+            state.saved = Snapshot(ctx, {})
         self.bare = len(returned) == 2
-        return returned[1] if self.bare else tuple(returned[1:])
+        return read_outputs(self, returned[1] if self.bare else tuple(returned[1:]))
 
     def vjp(
         self,
@@ -126,7 +118,7 @@ class _ContextCall(Call):
             needed = {path[1] for path, flag in zip(self.input_paths, wanted, strict=True) if flag}
             needs = (False, *(position in needed for position in range(self.arity)))
         arrays = [to_array(t) for t in on_host(self.all_cotangents(cotangents))]
-        nested = trees.fill(self.result, arrays)
+        nested = nests.fill(self.result, arrays)
         returned = self.call_backward(state, needs, (nested,) if self.bare else nested)
         return read_gradients(self, "backward", returned, wanted)
 
@@ -140,10 +132,8 @@ class _ContextCall(Call):
             if isinstance(ctx, dict):
                 ctx["needs_input_grad"] = needs
             else:
-                try:  # noqa: SIM105 (suppress is slow for this path)
+                with suppress(AttributeError):  # a tuple or an array has nowhere for it
                     object.__setattr__(ctx, "needs_input_grad", needs)
-                except AttributeError:
-                    pass  # a tuple or an array has nowhere for it
         return self.fun.backward(ctx, *cotangents)
 
 
@@ -171,7 +161,7 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
     for method in ("forward", "backward"):
         if not callable(getattr(fun, method, None)):
             raise TypeError(
-                f"`fun` must have a `{method}` method, but got {trees.describe(fun)} without one."
+                f"`fun` must have a `{method}` method, but {templates.describe(fun)} has none."
             )
     if isinstance(fun, type) and inspect.isfunction(inspect.getattr_static(fun, "forward")):
         raise TypeError(f"`fun` must be an instance, but got the class {fun.__name__} itself.")
@@ -193,12 +183,8 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
 
 def _apply(notes: Any, fun: Any, ctx: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     call = _ContextCall(notes, fun, ctx)
-    if quick.covers(args) and not any(map(Tensor.is_inference, args)):
-        call.tracked = torch.is_grad_enabled()
-        result = quick.run(call, args)
-    else:
-        outputs = call.apply(call.bind(args, {}))
-        result = trees.fill(call.result, outputs)
+    outputs = call.apply(call.bind(args, {}))
+    result = nests.fill(call.result, outputs)
     return (call.ctx, result) if call.bare else (call.ctx, *result)
 
 

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ._calls.errors import require_callable, require_positive
-from ._data import trees
-from ._data.arrays import Array, inexact, is_tensor
+from ._data import templates
+from ._data.arrays import Array, inexact
 from ._data.vectors import as_vector
 from ._op import SolverOp
+from ._shared import nests
+from ._shared.nests import is_tensor
 from ._solve.failure import NoSolution
 from ._solve.linear import KRYLOV_METHODS, DenseSolver, KrylovSolver, SolveFailed, Solver
 from ._solve.roots import NotARoot, nearest_root, require_simple
@@ -117,13 +119,13 @@ class _ImplicitCall(SolutionCall):
 
     def _residual(self, outputs: Sequence[Tensor], z: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         args, kwargs = self.torch_arguments(inputs, z)
-        x = trees.fill(self.result, output_space(outputs).split(z, outputs))
+        x = nests.fill(self.result, output_space(outputs).split(z, outputs))
         returned = self.op._residual(x, *args, **accepted(self.op._residual, kwargs))
-        parts = trees.flatten(returned, lambda leaf: leaf is not None)[0]
+        parts = templates.flatten(returned, lambda leaf: leaf is not None)[0]
         if not parts or not all(is_tensor(part) and inexact(part.dtype) for part in parts):
             raise TypeError(
                 f"The residual of `{self.name}` must be written in torch and return floating-point "
-                f"tensors, but returned {trees.describe(returned)}."
+                f"tensors, but returned {templates.describe(returned)}."
             )
         if len(residual := as_vector(parts)) != len(z):
             raise ValueError(
@@ -199,7 +201,7 @@ class _ImplicitCall(SolutionCall):
             ]
             args, kwargs = self.unflatten(self.to_arrays(inputs))
             found = zip(output_space(outputs).unpack(system.point), outputs, strict=True)
-            x = trees.fill(self.result, self.to_arrays([y if t is None else t for t, y in found]))
+            x = nests.fill(self.result, self.to_arrays([y if t is None else t for t, y in found]))
             if op._preconditioner is not None:
                 preconditioner = op._preconditioner(
                     x, *args, **accepted(op._preconditioner, kwargs)

@@ -5,9 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Literal, SupportsIndex, TypeVar, overload
 
-from ._calls import quick
 from ._calls.errors import require_callable
-from ._calls.op import Op
 from ._calls.rules import RuleCall, RuleOptions
 from ._op import BlackBoxOp
 
@@ -48,13 +46,6 @@ class NumpyOp(BlackBoxOp, RuleOptions):
 
     def _new_call(self) -> RuleCall:
         return RuleCall(self)
-
-    def _call_eagerly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        vjp = self._rules.get("vjp")
-        plain = not (kwargs or self._residuals or vjp is None or isinstance(vjp, Op))
-        if not (plain and quick.covers(args)):
-            return super()._call_eagerly(args, kwargs)
-        return quick.run(RuleCall(self), args)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # Used as a decorator, the op has taken the name that pickle would find the function by.

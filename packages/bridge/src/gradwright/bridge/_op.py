@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from . import _torch_private as private
 from ._autograd.node import untraced
 from ._calls.op import NodeOp
-from ._data import trees
+from ._data import templates
+from ._shared import nests
+from ._shared import torch_private as private
 from ._solve.failure import require_choice
 
 
@@ -18,10 +19,14 @@ class BlackBoxOp(NodeOp):
     def __init__(self, function: Callable[..., Any], output_shapes: Any, workers: int) -> None:
         if isinstance(workers, bool) or not isinstance(workers, int) or workers < 1:
             raise ValueError(f"`workers` must be a positive integer, but got {workers!r}.")
-        if not (output_shapes is None or callable(output_shapes) or trees.is_nest(output_shapes)):
+        if not (
+            output_shapes is None
+            or callable(output_shapes)
+            or isinstance(output_shapes, (tuple, list, dict))
+        ):
             raise TypeError(
                 "`output_shapes` must be a shape, nested shapes, or a function that returns them, "
-                f"but got {trees.describe(output_shapes)}."
+                f"but got {templates.describe(output_shapes)}."
             )
         self.__name__ = getattr(function, "__name__", type(function).__name__)
         self._function = function
@@ -46,8 +51,8 @@ class BlackBoxOp(NodeOp):
         call = self._new_call()
         outputs = call.apply(call.bind(args, kwargs))
         if call.arguments is not None:  # the caller may refill a list or a dict before backward
-            call.arguments = trees.copy_containers(call.arguments)
-        return trees.fill(call.result, outputs)
+            call.arguments = templates.copy_containers(call.arguments)
+        return nests.fill(call.result, outputs)
 
 
 class SolverOp(BlackBoxOp):

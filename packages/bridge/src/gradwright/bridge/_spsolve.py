@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import _torch_private as private
 from ._autograd.node import untraced
 from ._calls.binding import BARE, BARE_PATHS
 from ._calls.results import read_outputs
-from ._data import sparse, trees
+from ._data import sparse, templates
 from ._data.arrays import Array, inexact, on_host, to_view, widened
 from ._data.vectors import as_vector
 from ._op import SolverOp
@@ -47,7 +46,7 @@ def spsolve(A: Any, b: Tensor, *, on_failure: Any = "raise") -> Tensor:
 
 def _call(op: "_SpsolveOp", matrix: Any, b: Any) -> Any:
     if not isinstance(b, Tensor) or b.layout is not torch.strided:
-        raise TypeError(f"`b` must be a dense tensor, but got {trees.describe(b)}.")
+        raise TypeError(f"`b` must be a dense tensor, but got {templates.describe(b)}.")
     if b.ndim not in (1, 2):
         raise ValueError(f"`b` must be [n] or [n, k], but got shape {tuple(b.shape)}.")
     op._pattern, values = _parts(matrix, len(b))
@@ -68,7 +67,7 @@ def _parts(matrix: Any, n: int) -> tuple[sparse.Pattern, Tensor]:
             )
         return sparse.split(matrix)
     if not (isinstance(matrix, (tuple, list)) and len(matrix) == 2):
-        got = trees.describe(matrix)
+        got = templates.describe(matrix)
         if isinstance(matrix, Tensor):
             got = f"a {matrix.layout} tensor of shape {tuple(matrix.shape)}"
         raise TypeError(
@@ -80,7 +79,7 @@ def _parts(matrix: Any, n: int) -> tuple[sparse.Pattern, Tensor]:
             "`A` as a pair must hold integer indices [2, nnz] and values [nnz], but holds "
             f"{indices.dtype} {tuple(indices.shape)} and {tuple(values.shape)}."
         )
-    indices = private.unwrapped(indices.to(values.device, torch.int64, copy=True))
+    indices = sparse.constant(indices.to(values.device, torch.int64, copy=True))
     return sparse.Pattern(indices, (n, n), torch.sparse_coo), values
 
 

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._data.arrays import Group, Like, Shape
+from .._shared import torch_private as private
 from .node import Guard, Kernel, differentiating, run, run_linear
 
 
 class Point(NamedTuple):
     """Where a derivative is taken.
 
-    Under `vmap` one call covers many examples. The integer `ticket` names each example's state,
+    Under `vmap` one call covers many examples. The integer tensor `ids` names each example's state,
     and being a tensor it is batched along with the inputs however the transforms are nested.
     """
 
     inputs: Sequence[Any]
     outputs: Sequence[Any]
-    ticket: Tensor | None
+    ids: Tensor | None
 
 
 class Request(NamedTuple):
@@ -53,7 +53,7 @@ class Differentiable(Protocol):
     input_likes: list[Like]
     output_likes: list[Like]
     reads_values: bool
-    ticketed: bool
+    has_example_ids: bool
     max_order: float
 
     @property
@@ -67,7 +67,7 @@ class Differentiable(Protocol):
 
 
 class Primal(Kernel):
-    """The function itself. Its results are the outputs, then the ticket if the call has one."""
+    """The function itself. Its results are the outputs, then any example ids."""
 
     def __init__(self, call: Differentiable) -> None:
         self.call = call
@@ -80,11 +80,11 @@ class Primal(Kernel):
             return (*operands, *results)
         # The inputs are kept only to hang a guard on, which an inference tensor has no use for.
         inputs = [None if t.is_inference() else t for t in operands]
-        return (*inputs, results[-1]) if self.call.ticketed else inputs
+        return (*inputs, results[-1]) if self.call.has_example_ids else inputs
 
     def _point(self, saved: Sequence[Any]) -> Point:
         n = len(self.call.input_likes)
-        if self.call.ticketed:
+        if self.call.has_example_ids:
             return Point(saved[:n], saved[n:-1], saved[-1])
         return Point(saved[:n], saved[n:], None)
 
@@ -96,7 +96,7 @@ class Primal(Kernel):
                 direct = not private.is_legacy_batched(cotangent)
                 if not direct:
                     break
-        if direct and not call.ticketed and not differentiating():
+        if direct and not call.has_example_ids and not differentiating():
             saved, n = node.saved_tensors if call.reads_values else (), len(wanted)
             return call.vjp(call.state, saved[:n], saved[n:], cotangents, wanted)
         request = Request(cotangents[: len(call.output_likes)], (), wanted)
@@ -105,7 +105,7 @@ class Primal(Kernel):
     def pushforward(self, saved: Sequence[Any], tangents: Group) -> Group:
         request = Request(None, [tangents], self.call.inexact_outputs)
         results = derivative(self.call, self.batch, self._point(saved), request)
-        return [*results, None] if self.call.ticketed else results
+        return [*results, None] if self.call.has_example_ids else results
 
 
 class Replay(Primal):
@@ -130,7 +130,7 @@ class Layout:
     @staticmethod
     def join(point: Point, request: Request) -> list[Any]:
         groups = (point.inputs, point.outputs, *request.vectors)
-        return [*(tensor for group in groups for tensor in group), point.ticket]
+        return [*(tensor for group in groups for tensor in group), point.ids]
 
     def groups(self, operands: Sequence[Any]) -> list[list[Any]]:
         remaining = iter(operands)
@@ -177,7 +177,7 @@ class Derivative(Kernel):
             # needs_input_grad does not know what this pass asks for, and the next order is
             # costly, or may be missing further down.
             for_inputs = [
-                needed and private.will_execute(node.next_functions[i][0])
+                needed and private.backward_will_reach(node.next_functions[i][0])
                 for i, needed in enumerate(for_inputs)
             ]
             gradients += derivative(call, batch, point, Request(v, directions, for_inputs))
@@ -215,9 +215,9 @@ def derivative(call: Differentiable, batch: Shape, point: Point, request: Reques
     if request.order >= call.max_order and differentiating():
         guarded = iter(run(Guard(call.beyond_max_order()), [t for t in inputs if t is not None]))
         inputs = [t if t is None else next(guarded) for t in inputs]
-    elif torch.is_grad_enabled():  # `will_execute` in `pullback` raises for a leaf, but not a view
+    elif torch.is_grad_enabled():  # `backward_will_reach` can tell for a view, but not for a leaf
         inputs = [t if t is None else t.view_as(t) for t in inputs]
     # Derivatives with respect to the inputs are total: they include the path through the outputs.
-    point = Point(inputs, [output.detach() for output in point.outputs], point.ticket)
+    point = Point(inputs, [output.detach() for output in point.outputs], point.ids)
     layout = Layout(point, request)
     return layout.spread(run_linear(Derivative(call, batch, layout), Layout.join(point, request)))

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from .. import _torch_private as private
 from .._data.arrays import Group, Shape, inexact, zeros
+from .._shared import torch_private as private
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class Guard(Kernel):
 
 def differentiating() -> bool:
     """Tell whether what is computed now could be differentiated."""
-    return torch.is_grad_enabled() or private.transforms_active() or private.forward_mode_active()
+    return torch.is_grad_enabled() or private.in_transform() or private.in_forward_mode()
 
 
 def untraced(function: Callable[..., T], *args: Any) -> T:
@@ -81,9 +81,7 @@ def untraced(function: Callable[..., T], *args: Any) -> T:
 
 def run(kernel: Kernel, operands: Sequence[Any]) -> Sequence[Tensor]:
     """Evaluate a kernel so that every mode of differentiation and batching sees it."""
-    node: Any = (
-        TransformedNode if private.transforms_active() or private.forward_mode_active() else Node
-    )
+    node: Any = TransformedNode if private.in_transform() or private.in_forward_mode() else Node
     results: Sequence[Tensor] = node.apply(kernel, *operands)
     return results
 

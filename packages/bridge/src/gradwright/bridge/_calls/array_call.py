@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import trees
 from .._data.arrays import Array, on_host, precision_of, to_array
+from .._shared import nests
 from .call import Call
 
 
@@ -28,7 +28,9 @@ class ArrayCall(Call):
 
     def own(self, tree: Any) -> Any:
         """Copy the arrays in a tree, unless the user opted out of copies."""
-        return trees.map_leaves(_copy_array, tree) if self.copy else tree
+        return (
+            nests.map_leaves(lambda array: array.copy("K"), tree, is_array) if self.copy else tree
+        )
 
     def to_array(self, tensor: Tensor) -> Array:
         if tensor.dtype is torch.float16:  # LAPACK and most of SciPy refuse half precision
@@ -43,5 +45,5 @@ class ArrayCall(Call):
         return self.function(*args, **kwargs)
 
 
-def _copy_array(leaf: Any, _: trees.Path) -> Any:
-    return leaf.copy(order="K") if isinstance(leaf, np.ndarray) else leaf
+def is_array(leaf: Any) -> bool:
+    return isinstance(leaf, np.ndarray)

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import sparse, trees
-from .._data.arrays import CPU, Group, Like, Shape, inexact, is_tensor, zeros
+from .._data import sparse, templates
+from .._data.arrays import CPU, Group, Like, Shape, inexact, zeros
+from .._shared import nests
+from .._shared.nests import is_tensor
 
-BARE = trees.Placeholder(0)  # the template of a lone array
-BARE_PATHS: list[trees.Path] = [()]
+BARE = nests.Placeholder(0)  # the template of a lone array
+BARE_PATHS: list[nests.Path] = [()]
 
 
 class Binding:
@@ -23,12 +25,12 @@ class Binding:
     precision: torch.dtype | None = None  # of the outputs; None keeps NumPy's
 
     arguments: Any = None  # the template of (args, kwargs); None if all are positional tensors
-    input_paths: list[trees.Path]
+    input_paths: list[nests.Path]
     input_likes: list[Like]
     patterns: Mapping[int, sparse.Pattern] = MappingProxyType({})  # of the sparse inputs
     arity: int
     result: Any = None  # the template of the result, known once the function has returned
-    output_paths: list[trees.Path] | None = None
+    output_paths: list[nests.Path] | None = None
     output_likes: list[Like]
 
     def signature(self) -> inspect.Signature:
@@ -43,7 +45,7 @@ class Binding:
         for arg in args:
             plain = plain and isinstance(arg, Tensor)
         if not plain:
-            inputs, self.input_paths, self.arguments = trees.flatten((args, kwargs), is_tensor)
+            inputs, self.input_paths, self.arguments = templates.flatten((args, kwargs), is_tensor)
         for i, t in enumerate(inputs):
             if t.layout is not torch.strided and sparse.is_matrix(t):
                 pattern, values = sparse.split(t)
@@ -60,7 +62,7 @@ class Binding:
             values = self.with_patterns(values)
         if self.arguments is None:
             return values, {}
-        args, kwargs = trees.fill(self.own(self.arguments), values)
+        args, kwargs = nests.fill(self.own(self.arguments), values)
         return args, kwargs
 
     def own(self, tree: Any) -> Any:

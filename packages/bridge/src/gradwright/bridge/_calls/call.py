@@ -3,19 +3,19 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._autograd.batching import loop, made_up_example
 from .._autograd.kernels import Layout, Point, Primal, Request
 from .._autograd.node import Guard, differentiating, run
-from .._data.arrays import CPU, Array, Group, Shape, inexact, likes_of, zeros
+from .._data.arrays import CPU, Group, Shape, inexact, likes_of, zeros
 from .._data.vectors import Space, unit_vector
+from .._shared import torch_private as private
 from .binding import Binding
 from .errors import input_name, require_dense, require_visible
 
@@ -54,10 +54,10 @@ class Call(Binding):
     reads_values = True  # whether derivatives need the inputs and outputs, or only the state
     guards_keywords = True  # rules return gradients by position only
     tracked = False  # whether a derivative may follow
-    ticketed = False  # whether each example has a state of its own; see `Point`
-    first_ticket = 0
+    has_example_ids = False  # whether each example has a state of its own; see `Point`
+    first_example_id = 0
 
-    state: State  # of a call without tickets
+    state: State  # of a call without example ids
     states: dict[int, State]
 
     # What subclasses provide.
@@ -104,14 +104,6 @@ class Call(Binding):
             state,
         )
 
-    def quick_forward(self, args: Iterable[Array]) -> Any:
-        """Return the user's own result, for a call that takes the way of `quick.py`."""
-        raise NotImplementedError
-
-    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
-        """Return the user's own gradients, for such a call with one output."""
-        raise NotImplementedError
-
     def higher_derivative(self, point: Point, request: Request) -> Group:
         """Return one example's derivative of an order from 2 to `max_order`."""
         raise NotImplementedError
@@ -129,10 +121,10 @@ class Call(Binding):
             require_visible(self)
             if self.arguments[1]:
                 inputs = [self._guard_keyword(i, tensor) for i, tensor in enumerate(inputs)]
-        if private.transforms_active():
-            self.ticketed = True
+        if private.in_transform():
+            self.has_example_ids = True
         outputs = run(Primal(self), inputs)
-        return outputs[:-1] if self.ticketed else outputs
+        return outputs[:-1] if self.has_example_ids else outputs
 
     def _guard_keyword(self, i: int, tensor: Tensor) -> Tensor:
         if self.input_paths[i][0] == 0 or not inexact(tensor.dtype):
@@ -146,28 +138,28 @@ class Call(Binding):
     # What the kernels call.
 
     def evaluate(self, inputs: Sequence[Tensor], batch: Shape) -> Sequence[Tensor]:
-        """Return the outputs, and then the ticket if the call has one."""
-        if not self.ticketed:
+        """Return the outputs, and then the example ids if the call has them."""
+        if not self.has_example_ids:
             self.state = state = State()
             outputs = self.forward(state, inputs)
             self.output_likes = likes_of(outputs)
             return outputs
         self.states = {}
-        first = self.first_ticket
-        ticket = torch.arange(first, first + math.prod(batch), device=CPU).reshape(batch)
-        outputs = self.forward_batch(inputs, ticket, batch)
+        first = self.first_example_id
+        ids = torch.arange(first, first + math.prod(batch), device=CPU).reshape(batch)
+        outputs = self.forward_batch(inputs, ids, batch)
         self.output_likes = [(t.shape[len(batch) :], t.dtype, t.device) for t in outputs]
-        return [*outputs, ticket]
+        return [*outputs, ids]
 
-    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+    def forward_batch(self, inputs: Sequence[Tensor], ids: Tensor, batch: Shape) -> list[Tensor]:
         if not batch:
-            return self.forward(self.state_of(ticket), inputs)
+            return self.forward(self.state_of(ids), inputs)
         if 0 in batch:
             outputs = self.forward(State(), made_up_example(inputs, batch))
             return [output.new_zeros((*batch, *output.shape)) for output in outputs]
         return loop(
             lambda example: self.forward(self.state_of(example[-1]), example[:-1]),
-            [*inputs, ticket],
+            [*inputs, ids],
             batch,
             self.workers,
             self.name,
@@ -191,7 +183,7 @@ class Call(Binding):
         return self.complete(layout, self.first_derivative(point, request), ())
 
     def first_derivative(self, point: Point, request: Request) -> Group:
-        state = self.state_of(point.ticket)
+        state = self.state_of(point.ids)
         if request.cotangents is None:
             return self.jvp(state, point.inputs, point.outputs, request.directions[0])
         return self.vjp(state, point.inputs, point.outputs, request.cotangents, request.wanted)
@@ -205,8 +197,8 @@ class Call(Binding):
             if wanted
         ]
 
-    def state_of(self, ticket: Tensor | int | None) -> State:
-        return self.state if ticket is None else self.states.setdefault(int(ticket), State())
+    def state_of(self, ids: Tensor | int | None) -> State:
+        return self.state if ids is None else self.states.setdefault(int(ids), State())
 
 
 def transpose(

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch_private as private
+from .._shared.undo import interruptible
 
 _WAYS_OUT = ("numpy", "item", "tolist", "detach", "cpu", "__array__", "__float__")
 
@@ -34,9 +34,11 @@ class _Reads(TorchFunctionMode):
 def watch_for_closures(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Return `function` with a warning for such a tensor, to which no gradient can flow."""
 
+    @interruptible
     def watched(*args: Any, **kwargs: Any) -> Any:
         reads = _Reads()
-        result = private.under_mode(reads, lambda: function(*args, **kwargs))
+        with reads:
+            result = function(*args, **kwargs)
         if reads.shape is not None:
             warnings.warn(
                 f"`{name}` reads a tensor of shape {reads.shape} that requires grad but is not "

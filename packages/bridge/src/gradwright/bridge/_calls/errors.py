@@ -1,7 +1,6 @@
 """Naming the culprit in an error message."""
 
 import inspect
-from collections import deque
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -9,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import trees
+from .._data import templates
+from .._shared import nests
 from .binding import BARE_PATHS, Binding
 
-_ATOMS = frozenset({trees.Placeholder, type(None), bool, int, float, str})
+_ATOMS = frozenset({nests.Placeholder, type(None), bool, int, float, str})
 
 
 def require_callable(name: str, value: Any) -> None:
     if not callable(value):
-        raise TypeError(f"`{name}` must be callable, but got {trees.describe(value)}.")
+        raise TypeError(f"`{name}` must be callable, but got {templates.describe(value)}.")
 
 
 def require_positive(name: str, number: Any) -> None:
@@ -36,16 +36,16 @@ def require_dense(call: Binding, i: int, t: Tensor) -> None:
 
 
 def require_visible(call: Binding) -> None:
-    """Refuse a trainable tensor in a container that `trees` does not open."""
+    """Refuse a trainable tensor in a container that `templates` does not open."""
     args, kwargs = call.arguments
     if _ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
         return
-    leaves, paths, _ = trees.flatten(call.arguments, lambda leaf: type(leaf) not in _ATOMS)
+    leaves, paths, _ = templates.flatten(call.arguments, lambda leaf: type(leaf) not in _ATOMS)
     for leaf, path in zip(leaves, paths, strict=True):
-        if isinstance(leaf, (deque, set, frozenset, Mapping, SimpleNamespace)):
+        if isinstance(leaf, (set, frozenset, Mapping, SimpleNamespace)):
             held = vars(leaf) if isinstance(leaf, SimpleNamespace) else leaf
             values = list(held.values() if isinstance(held, Mapping) else held)
-            if trees.flatten(values, lambda t: isinstance(t, Tensor) and t.requires_grad)[0]:
+            if templates.flatten(values, lambda t: isinstance(t, Tensor) and t.requires_grad)[0]:
                 raise TypeError(
                     f"`{call.name}` got a trainable tensor inside a {type(leaf).__name__}, "
                     f"in {_place(call, path)}. Use a tuple, list, dict or dataclass, or detach it."
@@ -60,15 +60,15 @@ def input_name(call: Binding, i: int) -> str:
     return _place(call, (0, i) if call.arguments is None else call.input_paths[i])
 
 
-def _place(call: Binding, where: trees.Path) -> str:
+def _place(call: Binding, where: nests.Path) -> str:
     by_keyword, key, *path = where
     name = f"keyword `{key}`" if by_keyword else argument_name(call.signature, key)
-    return name + trees.subscripts(tuple(path))
+    return name + templates.subscripts(tuple(path))
 
 
 def output_name(call: Binding, i: int) -> str:
     path = (call.output_paths or BARE_PATHS)[i]
-    return f"output{trees.subscripts(path)}" if path else "the output"
+    return f"output{templates.subscripts(path)}" if path else "the output"
 
 
 def argument_name(signature: Callable[[], inspect.Signature], position: int) -> str:

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._autograd.kernels import Point, Replay, Request
 from .._autograd.node import run
+from .._autograd.passes import gradients, recorded
 from .._data.arrays import CPU, Group, inexact, on_host, precision_of, widened
 from .._data.vectors import inner
-from .._torch_private import recorded
 from .call import Call
 
 # (inputs, outputs, cotangents, tangents) -> ⟨cotangents, J·tangents⟩, as a differentiable scalar
@@ -41,7 +41,7 @@ def central_difference(
     for shift in (h, -h):
         shifted = [x if d is None else x + shift * d for x, d in zip(origin, moves, strict=True)]
         twin = copy.copy(call)
-        twin.ticketed, twin.precision = False, None
+        twin.has_example_ids, twin.precision = False, None
         twin.input_likes = [(x.shape, x.dtype, x.device) for x in shifted]
         outputs = twin.evaluate(shifted, ())
         precision = precision_of(y.dtype for y in outputs if widened(y.dtype) != y.dtype)
@@ -81,32 +81,6 @@ def by_differences(call: Call, point: Point, request: Request, step: float | Non
     return central_difference(call, point.inputs, request.directions[-1], first, step)
 
 
-def gradients(
-    output: Tensor,
-    inputs: Group,
-    wanted: Sequence[bool],
-    create_graph: bool,
-    cotangent: Tensor | None = None,
-    batched: bool = False,
-) -> list[Tensor | None]:
-    """Return the gradient for each wanted input, and None where it is zero or not wanted."""
-    chosen = [x for x, flag in zip(inputs, wanted, strict=True) if flag and x is not None]
-    if not chosen or not output.requires_grad:
-        return [None] * len(inputs)
-    found = iter(
-        torch.autograd.grad(
-            output,
-            chosen,
-            cotangent,
-            retain_graph=True,
-            create_graph=create_graph,
-            allow_unused=True,
-            is_grads_batched=batched,
-        )
-    )
-    return [next(found) if flag else None for flag in wanted]
-
-
 def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group:
     """Return a derivative of any order, by differentiating a first-order form."""
     first, *rest = [[d if d is None else d.detach() for d in ds] for ds in request.directions]
@@ -119,7 +93,7 @@ def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group
             )
             for i, x in enumerate(point.inputs)
         ]
-        known = point.outputs if point.ticket is None else [*point.outputs, point.ticket]
+        known = point.outputs if point.ids is None else [*point.outputs, point.ids]
         outputs = run(Replay(call, known), inputs)[: len(point.outputs)]
         if request.cotangents is not None:
             cotangents = [v if v is None else v.detach() for v in request.cotangents]

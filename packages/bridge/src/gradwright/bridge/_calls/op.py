@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._data import trees
-from .._data.arrays import CPU, is_tensor
+from .._data.arrays import CPU
+from .._shared import nests
+from .._shared.nests import is_tensor
 from .call import Call
 
 # A compiled graph can hold only plain values, so it refers to an op by key.
@@ -69,4 +70,4 @@ def _as_tensors(shapes: Any, dtype: torch.dtype) -> Any:
         raise TypeError(f"`output_shapes` must hold shapes or tensors, but holds {shapes!r}.")
     if all(isinstance(n, (int, torch.SymInt)) for n in shapes):
         return torch.empty(tuple(shapes), dtype=dtype, device=CPU)
-    return trees.rebuild(shapes, {i: _as_tensors(child, dtype) for i, child in enumerate(shapes)})
+    return nests.rebuild(shapes, [(i, _as_tensors(part, dtype)) for i, part in enumerate(shapes)])

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._data import arrays, trees
+from .._data import arrays, templates
 from .._data.arrays import CPU, Group, Shape, Unfit, inexact
+from .._shared import nests
 from .binding import BARE, BARE_PATHS, Binding
 from .errors import argument_name, input_name, misfit, output_name
 
@@ -21,7 +22,7 @@ def read_outputs(call: Binding, result: Any) -> list[Tensor]:
     if type(result) is np.ndarray:
         leaves, paths, template = [result], BARE_PATHS, BARE
     else:
-        leaves, paths, template = trees.flatten(result, _is_output)
+        leaves, paths, template = templates.flatten(result, _is_output)
     if call.output_paths is None:
         call.result, call.output_paths = template, paths
     elif paths != call.output_paths:
@@ -45,10 +46,10 @@ def read_outputs(call: Binding, result: Any) -> list[Tensor]:
     return outputs
 
 
-def _reorder(call: Binding, leaves: dict[trees.Path, Any], paths: list[trees.Path]) -> list[Any]:
+def _reorder(call: Binding, leaves: dict[nests.Path, Any], paths: list[nests.Path]) -> list[Any]:
     if leaves.keys() != set(paths):
         got, expected = (
-            ", ".join(f"output{trees.subscripts(path)}" for path in group)
+            ", ".join(f"output{templates.subscripts(path)}" for path in group)
             for group in (leaves, paths)
         )
         raise RuntimeError(
@@ -70,8 +71,8 @@ def per_input(call: Binding, source: str, returned: Any, wanted: Sequence[bool])
     ):
         names = ", ".join(argument_name(call.signature, i) for i in range(call.arity))
         raise RuntimeError(
-            f"{source} of `{call.name}` returned {trees.describe(returned)}, but it must return "
-            f"a gradient or None for each of the {call.arity} positional inputs: {names}."
+            f"{source} of `{call.name}` returned {templates.describe(returned)}, but it must "
+            f"return a gradient or None for each of the {call.arity} positional inputs: {names}."
         )
     if args is None:
         return returned[: call.arity]  # type: ignore[no-any-return]
@@ -79,7 +80,7 @@ def per_input(call: Binding, source: str, returned: Any, wanted: Sequence[bool])
     for i, (by_keyword, position, *path) in enumerate(call.input_paths):
         if wanted[i] and not by_keyword:
             try:
-                entries[i] = trees.pick(returned[position], args[position], tuple(path))
+                entries[i] = templates.pick(returned[position], args[position], tuple(path))
             except LookupError as error:
                 raise misfit(call, source, input_name(call, i), error) from None
     return entries
@@ -91,7 +92,7 @@ def per_output(call: Binding, source: str, returned: Any) -> list[Any]:
     for i, path in enumerate(call.output_paths or ()):
         if inexact(call.output_likes[i][1]):
             try:
-                entries[i] = trees.pick(returned, call.result, path)
+                entries[i] = templates.pick(returned, call.result, path)
             except LookupError as error:
                 raise misfit(call, source, output_name(call, i), error) from None
     return entries

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from .._autograd.kernels import Layout, Point, Request
-from .._data import arrays, trees
-from .._data.arrays import Array, Group, Shape, Unfit, inexact, on_host, to_array, to_view, zeros
+from .._data import arrays, templates
+from .._data.arrays import Group, Shape, Unfit, inexact, on_host, to_array, zeros
 from .._data.vectors import Space, inner
+from .._shared import nests
 from .array_call import ArrayCall
 from .call import State, transpose
 from .closures import watch_for_closures
@@ -73,34 +74,27 @@ class RuleCall(ArrayCall):
         if self.op._residuals:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(
-                    f"`{self.name}` returned {trees.describe(result)}; with residuals=True it "
+                    f"`{self.name}` returned {templates.describe(result)}; with residuals=True it "
                     "must return (output, saved)."
                 )
-            result, state.saved = result[0], trees.copy_containers(self.own(result[1]))
+            result, state.saved = result[0], templates.copy_containers(self.own(result[1]))
         return read_outputs(self, result)
 
-    def quick_forward(self, args: Iterable[Array]) -> Any:
-        return self.function(*args)
-
-    def quick_vjp(self, node: Any, cotangent: Array) -> Any:
-        *inputs, output = map(to_array if self.copy else to_view, node.saved_tensors)
-        return self.rules["vjp"](cotangent, output, *inputs)
-
-    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+    def forward_batch(self, inputs: Sequence[Tensor], ids: Tensor, batch: Shape) -> list[Tensor]:
         if not (batch and self.op._vectorized):
-            return super().forward_batch(inputs, ticket, batch)
+            return super().forward_batch(inputs, ids, batch)
         state = State()
         outputs = self.forward(state, inputs)
         for i, output in enumerate(outputs):
             self._require_batch(output, batch, output_name(self, i))
         if self.op._residuals:
             # Split by example, because a derivative may be batched differently from its forward.
-            leaves, paths, template = trees.flatten(state.saved, _is_array)
+            leaves, paths, template = templates.flatten(state.saved, _is_array)
             for array, path in zip(leaves, paths, strict=True):
-                self._require_batch(array, batch, f"saved{trees.subscripts(path)}")
-            for index, number in np.ndenumerate(to_array(ticket)):
+                self._require_batch(array, batch, f"saved{templates.subscripts(path)}")
+            for index, number in np.ndenumerate(to_array(ids)):
                 parts = [array[(*index, ...)] for array in leaves]
-                self.state_of(number).saved = trees.fill(template, parts)
+                self.state_of(number).saved = nests.fill(template, parts)
         return outputs
 
     def _require_batch(self, value: Any, batch: Shape, where: str) -> None:
@@ -115,19 +109,19 @@ class RuleCall(ArrayCall):
         direct = request.order == 1 and ("vjp" if layout.reverse else "jvp") in self.rules
         if not (batch and 0 not in batch and self.op._vectorized and direct):
             return super().differentiate(layout, operands, batch)
-        at = (self._batch_state(point.ticket, batch), point.inputs, point.outputs)
+        at = (self._batch_state(point.ids, batch), point.inputs, point.outputs)
         if request.cotangents is None:
             return self.complete(layout, self.jvp(*at, request.directions[0], batch), batch)
         return self.complete(layout, self.vjp(*at, request.cotangents, layout.wanted, batch), batch)
 
-    def _batch_state(self, ticket: Tensor | None, batch: Shape) -> State:
+    def _batch_state(self, ids: Tensor | None, batch: Shape) -> State:
         state = State()
         if self.op._residuals:
-            numbers = [None] * math.prod(batch) if ticket is None else ticket.flatten().tolist()
-            examples = [trees.flatten(self.state_of(n).saved, _is_array) for n in numbers]
+            numbers = [None] * math.prod(batch) if ids is None else ids.flatten().tolist()
+            examples = [templates.flatten(self.state_of(n).saved, _is_array) for n in numbers]
             columns = zip(*(leaves for leaves, _, _ in examples), strict=True)
             stacked = [np.stack(column).reshape(*batch, *column[0].shape) for column in columns]
-            state.saved = trees.fill(examples[0][2], stacked)
+            state.saved = nests.fill(examples[0][2], stacked)
         return state
 
     def vjp(
@@ -191,11 +185,11 @@ class RuleCall(ArrayCall):
         values = values if isinstance(rule, Op) else self.to_arrays(values)
         first, second = len(inputs), len(inputs) + len(outputs)
         args, kwargs = self.unflatten(values[:first])
-        output = trees.fill(self.result, values[first:second])
+        output = nests.fill(self.result, values[first:second])
         if self.op._residuals:
             kwargs = {**kwargs, "saved": self.own(state.saved)}
         if kind == "vjp":
-            return rule(trees.fill(self.result, values[second:]), output, *args, **kwargs)
+            return rule(nests.fill(self.result, values[second:]), output, *args, **kwargs)
         if kind == "jacobian":
             return rule(output, *args, **kwargs)
         tangents = tuple(self.with_patterns(values[second:]))
@@ -261,7 +255,7 @@ class RuleCall(ArrayCall):
         )
         kind = next((kind for kind in preferred if isinstance(self.rules.get(kind), Op)), None)
         if kind is not None:
-            form = functools.partial(self._form, kind, self.state_of(point.ticket))
+            form = functools.partial(self._form, kind, self.state_of(point.ids))
             return by_autograd(self, point, request, form)
         *others, last = request.directions
         wanted = [direction is not None for direction in last]
@@ -316,8 +310,10 @@ def _shaped(entries: Sequence[Any], others: Group) -> Group:
 
 def _tangent_of(argument: Any, tangents: Sequence[Any]) -> Any:
     """Nest tangents like an argument's template, with None for whatever is not a tensor."""
-    if not trees.flatten(argument, lambda leaf: type(leaf) is trees.Placeholder)[0]:
+    if not templates.flatten(argument, lambda leaf: type(leaf) is nests.Placeholder)[0]:
         return None
-    return trees.map_leaves(
-        lambda leaf, _: tangents[leaf.index] if type(leaf) is trees.Placeholder else None, argument
+    return nests.map_leaves(
+        lambda leaf: tangents[leaf.index] if nests.is_placeholder(leaf) else None,
+        argument,
+        lambda _: True,
     )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._calls.op import Op
-from .._data import trees
+from .._data import templates
 from .._data.arrays import CPU, Shape, on_host, precision_of
 from .._solve.failure import require_choice
 
@@ -44,7 +44,7 @@ def from_casadi(
         raise ImportError("from_casadi needs CasADi: install gradwright-bridge[casadi].") from error
     if not isinstance(function, casadi.Function):
         raise TypeError(
-            f"`function` must be a casadi.Function, but got {trees.describe(function)}."
+            f"`function` must be a casadi.Function, but got {templates.describe(function)}."
         )
     require_choice(on_failure)
     return CasadiOp(function, on_failure)
@@ -119,7 +119,7 @@ class CasadiOp(Op):
             if array.dtype.kind in "biuf":
                 value = torch.from_numpy(array.astype(np.float64))
         if not isinstance(value, Tensor):
-            got = trees.describe(value)
+            got = templates.describe(value)
         elif value.is_complex() or value.is_meta or value.layout != torch.strided:
             got = f"a {value.layout} tensor of {value.dtype} on {value.device}"
         else:

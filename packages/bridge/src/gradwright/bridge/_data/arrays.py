@@ -27,10 +27,6 @@ class Unfit(Exception):
     """User code returned something unusable. Whoever catches this knows what to call it."""
 
 
-def is_tensor(value: Any) -> bool:
-    return isinstance(value, Tensor)
-
-
 def inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 

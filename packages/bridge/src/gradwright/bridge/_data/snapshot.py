@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from . import trees
+from .._shared import nests
 
 _MAX_DEPTH = 8  # a ctx may link to its predecessor, and that one to its own
 _SMALL = 4096  # entries of an array that is quickest compared as bytes
@@ -59,7 +59,7 @@ class Snapshot:
             return {k: v.restore(made) if type(v) is Snapshot else v for k, v in fields.items()}
 
         if isinstance(self.original, tuple):
-            return trees.rebuild(self.original, restored(self.entries))
+            return nests.rebuild(self.original, [*restored(self.entries).items()])
         if not (self.attributes or _is_data(self.original)):
             return self.original
         twin = made[id(self)] = _blank(self.original)
@@ -71,60 +71,6 @@ class Snapshot:
         for name, value in restored(self.attributes).items():
             object.__setattr__(twin, name, value)
         return twin
-
-
-class FlatSnapshot:
-    """A quicker `Snapshot`, of a namespace or dict whose `fields` are atoms and small arrays."""
-
-    __slots__ = ("arrays", "fields", "original")
-
-    def __init__(self, original: Any, fields: dict[Any, Any], arrays: list[Any]) -> None:
-        self.original, self.fields, self.arrays = original, fields, arrays
-
-    def intact(self, seen: set[int]) -> bool:
-        now = self.original if type(self.original) is dict else vars(self.original)
-        if len(now) != len(self.fields):
-            return False
-        for key, value in self.fields.items():
-            if now.get(key, self) is not value:
-                return False
-        for array, shape, contents in self.arrays:
-            if array.shape != shape or array.tobytes("A") != contents:
-                return False
-        return True
-
-    def restore(self, made: dict[int, Any]) -> Any:
-        for array, shape, contents in self.arrays:
-            order: Any = "F" if np.isfortran(array) else "C"
-            made[id(array)] = np.ndarray(shape, array.dtype, bytearray(contents), order=order)
-        fields = {key: made.get(id(value), value) for key, value in self.fields.items()}
-        if type(self.original) is dict:
-            return fields
-        twin = _blank(self.original)
-        vars(twin).update(fields)
-        return twin
-
-
-def take_snapshot(ctx: Any) -> Snapshot | FlatSnapshot:
-    """Remember the contents of a ctx."""
-    kind: Any = type(ctx)
-    if kind is dict:
-        fields = ctx.copy()
-    elif kind is types.SimpleNamespace or (
-        kind.__new__ is object.__new__
-        and hasattr(ctx, "__dict__")
-        and not hasattr(kind, "__slots__")
-    ):
-        fields = vars(ctx).copy()
-    else:
-        return Snapshot(ctx, {})
-    arrays = []
-    for value in fields.values():
-        if type(value) is np.ndarray and value.size <= _SMALL and not value.dtype.hasobject:
-            arrays.append((value, value.shape, value.tobytes("A")))
-        elif type(value) not in _ATOMS:
-            return Snapshot(ctx, {})
-    return FlatSnapshot(ctx, fields, arrays)
 
 
 def _same_bits(a: Any, b: Any) -> bool:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from .._shared import torch_private as private
+from .._shared.graph import walk
 from .arrays import Array, Unfit, as_array, to_view
-from .graph import nodes_below
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
@@ -75,22 +75,33 @@ def is_matrix(tensor: Tensor) -> bool:
 
 def split(matrix: Tensor) -> tuple[Pattern, Tensor]:
     """Return the pattern of a matrix, and its values, through which gradients reach it."""
-    if private.transforms_active() and not private.is_wrapped(matrix):
+    if private.in_transform() and not private.is_wrapped(matrix):
         with private.outside_transforms():  # they would try to wrap it, and cannot wrap CSR
             return split(matrix)
     node = matrix.grad_fn if torch.is_grad_enabled() else None
     if matrix.layout is torch.sparse_coo:
         matrix = matrix.coalesce()
     pattern = Pattern(_stored(matrix)[0], matrix.shape, matrix.layout)
-    if node is not None and node.name() == _CONSTRUCTORS[1] and not private.is_observed(matrix):
+    if node is not None and node.name() == _CONSTRUCTORS[1] and not _is_observed(matrix):
         # The backward of `sparse_csr_tensor` makes the gradient dense, so go around it.
         return pattern, private.saved(node, "values")
     return pattern, pattern.entries_of(matrix)
 
 
+def _is_observed(tensor: Tensor) -> bool:
+    return tensor.retains_grad or private.has_tensor_hooks(tensor)
+
+
+def constant(indices: Tensor) -> Tensor:
+    """Return an integer tensor without the wrappers of `func.grad` and `func.jvp`."""
+    if private.is_batched(indices):
+        raise ValueError("The pattern of a sparse matrix must be the same for a whole batch.")
+    return private.layers_of(indices)[-1]
+
+
 def _stored(matrix: Tensor) -> tuple[Tensor, Tensor]:
     indices, values = private.stored_entries(matrix.detach())
-    return private.unwrapped(indices), values
+    return constant(indices), values
 
 
 class _PatternFunction(torch.autograd.Function):
@@ -129,7 +140,7 @@ class _Entries(_PatternFunction):
             dense = cotangent.new_zeros(ctx.pattern.shape)
             return dense.index_put(tuple(ctx.pattern.indices), cotangent, accumulate=True), None
         if torch.is_grad_enabled():
-            _mend_constructors(ctx.next_functions[0][0])
+            _make_constructors_differentiable(ctx.next_functions[0][0])
         return _assemble(cotangent, ctx.pattern), None
 
 
@@ -151,11 +162,11 @@ _assemble: Callable[..., Tensor] = _Assemble.apply
 _CONSTRUCTORS = ("SparseCooTensorWithDimsAndTensorsBackward0", "SparseCompressedTensorBackward0")
 
 
-def _mend_constructors(root: Any) -> None:
+def _make_constructors_differentiable(root: Any) -> None:
     """torch's sparse constructors detach the gradient, so a second derivative would be zero."""
-    for node in nodes_below(root):
-        if node.name() in _CONSTRUCTORS and "gradwright_mended" not in node.metadata:
-            node.metadata["gradwright_mended"] = True
+    for node in walk([root]):
+        if node.name() in _CONSTRUCTORS and "gradwright.differentiable" not in node.metadata:
+            node.metadata["gradwright.differentiable"] = True
             if is_matrix(matrix := private.saved(node, "result")):
                 pattern = Pattern(_stored(matrix)[0], matrix.shape, matrix.layout)
                 node.register_hook(functools.partial(_differentiable_gradient, pattern))

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from .._calls.binding import Binding
 from .._calls.op import declared_outputs
-from .._data import trees
-from .._data.arrays import CPU, Shape, is_tensor, with_precision, zeros
+from .._data import templates
+from .._data.arrays import CPU, Shape, with_precision, zeros
+from .._shared import nests
+from .._shared.nests import is_tensor
 
 
 class NoSolution(RuntimeError):
@@ -36,14 +38,14 @@ def blank_outputs(call: Binding, op: Any, inputs: Sequence[Tensor]) -> list[Tens
     """Return outputs of the right shapes without the solver, or None if those are not known."""
     if op._output_shapes is not None:
         args, kwargs = call.unflatten(inputs)
-        examples, paths, template = trees.flatten(declared_outputs(op, args, kwargs), is_tensor)
+        examples, paths, template = templates.flatten(declared_outputs(op, args, kwargs), is_tensor)
         device = inputs[0].device if inputs else CPU
         likes = [
             (tuple(t.shape), with_precision(t.dtype, call.precision), device) for t in examples
         ]
     elif op._last_result is not None and op._last_result[0] == call.input_likes:
         _, template, likes = op._last_result
-        paths = trees.flatten(template, lambda leaf: type(leaf) is trees.Placeholder)[1]
+        paths = templates.flatten(template, lambda leaf: type(leaf) is nests.Placeholder)[1]
     else:
         return None
     if call.output_paths is None:

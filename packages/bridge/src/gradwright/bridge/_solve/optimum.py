@@ -153,11 +153,9 @@ class OptimumCall(SolutionCall):
         if not batch or 0 in batch or request.order > 1 or request.cotangents is None:
             return super().differentiate(layout, operands, batch)
         tickets = (
-            [None] * int(np.prod(batch))
-            if point.ticket is None
-            else point.ticket.flatten().tolist()
+            [None] * int(np.prod(batch)) if point.ids is None else point.ids.flatten().tolist()
         )
-        minima = [self.state_of(ticket).saved for ticket in tickets]
+        minima = [self.state_of(ids).saved for ids in tickets]
         if any(m is None or m.obstacle or m.optimum.touching.any() for m in minima):
             return super().differentiate(layout, operands, batch)
 

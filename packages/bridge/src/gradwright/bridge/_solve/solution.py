@@ -18,17 +18,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._autograd import batching
 from .._autograd.kernels import Layout, Point, Request
 from .._autograd.node import Guard, run
-from .._calls.array_call import ArrayCall
+from .._autograd.passes import gradients
+from .._calls.array_call import ArrayCall, is_array
 from .._calls.call import State
-from .._calls.higher import by_autograd, gradients
+from .._calls.higher import by_autograd
 from .._calls.results import read_outputs
-from .._data import trees
 from .._data.arrays import Array, Group, Shape, inexact, likes_of, with_precision
 from .._data.vectors import Space, as_vector, inner
+from .._shared import nests
+from .._shared import torch_private as private
 from .failure import NoSolution, blank_outputs
 from .linear import SolveFailed, Solver
 from .system import Equations, System, doubles
@@ -73,8 +74,10 @@ class SolutionCall(ArrayCall):
     # The forward pass.
 
     def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        tracks = torch.is_grad_enabled() and any(map(private.needs_grad, inputs))
-        self.differentiable = tracks or private.forward_mode_active()
+        tracks = torch.is_grad_enabled() and any(
+            t.requires_grad for x in inputs for t in private.layers_of(x)
+        )
+        self.differentiable = tracks or private.in_forward_mode()
         outputs = super().apply(inputs)
         if not self.transformed:
             return outputs
@@ -87,14 +90,14 @@ class SolutionCall(ArrayCall):
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list(self._solve_all([state], [inputs], ())[0])
 
-    def forward_batch(self, inputs: Sequence[Tensor], ticket: Tensor, batch: Shape) -> list[Tensor]:
+    def forward_batch(self, inputs: Sequence[Tensor], ids: Tensor, batch: Shape) -> list[Tensor]:
         if not batch:
-            return self.forward(self.state_of(ticket), inputs)
+            return self.forward(self.state_of(ids), inputs)
         if 0 in batch:  # only the shapes matter, so nothing is examined
             example = batching.made_up_example(inputs, batch)
             outputs = self.blank(example) or self.solve(example)
             return [output.new_zeros((*batch, *output.shape)) for output in outputs]
-        states = [self.state_of(number) for number in ticket.flatten().tolist()]
+        states = [self.state_of(number) for number in ids.flatten().tolist()]
         rows = self._solve_all(states, batching.examples(inputs, batch), batch)
         return batching.stack(rows, batch, self.name)
 
@@ -162,7 +165,7 @@ class SolutionCall(ArrayCall):
     ) -> System:
         """Linearise during the forward pass, which is when a leak can be seen."""
         system = System(equations, point, inputs, first_inexact(outputs))
-        if self.ticketed:
+        if self.has_example_ids:
             self.transformed = system.transformed or self.transformed
         system.transformed = []
         if self.tracked and system.is_leaky:
@@ -179,15 +182,15 @@ class SolutionCall(ArrayCall):
     def torch_arguments(self, inputs: Sequence[Tensor], z: Tensor) -> tuple[Any, dict[str, Any]]:
         """Return the args and kwargs for the user's torch code, which may work on them in place."""
 
-        def convert(leaf: Any, _: trees.Path) -> Any:
-            if not isinstance(leaf, np.ndarray):
-                return leaf
+        def convert(leaf: Any) -> Any:
             tensor = torch.from_numpy(leaf.copy())
             return tensor.to(z.device, with_precision(tensor.dtype, z.dtype))
 
         args, kwargs = self.unflatten([t.clone() for t in inputs])
         return (
-            (args, kwargs) if self.arguments is None else trees.map_leaves(convert, (args, kwargs))
+            (args, kwargs)
+            if self.arguments is None
+            else nests.map_leaves(convert, (args, kwargs), is_array)
         )
 
     # Equations that change between the call and its derivative.
@@ -244,7 +247,7 @@ class SolutionCall(ArrayCall):
             )
 
     def first_derivative(self, point: Point, request: Request) -> Group:
-        return self._derivative(self.state_of(point.ticket), point, request)
+        return self._derivative(self.state_of(point.ids), point, request)
 
     higher_derivative = first_derivative
 

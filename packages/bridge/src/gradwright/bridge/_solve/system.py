@@ -11,11 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._calls.higher import gradients
+from .._autograd.passes import gradients, recorded
 from .._data.arrays import Array, Group, inexact, to_view, widened
-from .._data.graph import nodes_below
 from .._data.vectors import inner
-from .._torch_private import recorded
+from .._shared.graph import walk
 from .linear import SolveFailed
 from .unfused import first_wrong_order
 from .watch import Watch, depends_on_others
@@ -44,7 +43,7 @@ class System:
         self.p = [self.cast(t.detach()).requires_grad_(inexact(t.dtype)) for t in inputs]
         with Watch(self.dtype is torch.float64) as watch:
             self.residual = equations(self.z, self.p)
-        nodes = nodes_below(self.residual.grad_fn)
+        nodes = walk([self.residual.grad_fn])
         self.is_leaky = depends_on_others(self.residual, nodes, [self.z, *self.p])
         self.transformed = watch.transformed()
         order, self.faulty_op = first_wrong_order(nodes)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._data import sparse
+from .._shared import torch_private as private
 
 
 def _normalised(x: Tensor, dims: list[int], eps: float, weight: Any, bias: Any) -> Tensor:
@@ -74,7 +74,7 @@ UNFUSED: dict[Any, Callable[..., Any]] = {
     torch.layer_norm: _layer_norm,
     F.batch_norm: _batch_norm,
     F.instance_norm: _instance_norm,
-    private.weight_norm: _weight_norm,
+    torch._weight_norm: _weight_norm,
     torch.logcumsumexp: _logcumsumexp,
     Tensor.logcumsumexp: _logcumsumexp,
     **sparse.PRODUCTS,
@@ -86,7 +86,7 @@ def _has_zero(name: str) -> Callable[[Any], Any]:
 
 
 def _is_training(node: Any) -> Any:
-    return private.saved(node, "training", private.saved(node, "train", True))
+    return private.saved(node, "training", "train", default=True)
 
 
 def _repeats_indices(node: Any) -> Any:

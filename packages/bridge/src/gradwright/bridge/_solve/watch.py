@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch_private as private
-from .._data import trees
-from .._data.arrays import inexact, is_tensor, widened
+from .._data.arrays import inexact, widened
+from .._shared import nests
+from .._shared import torch_private as private
+from .._shared.nests import is_tensor
 from .unfused import UNFUSED
 
 # In single precision these may run in TF32, whose three digits make an exact root look wrong.
@@ -50,7 +51,7 @@ class Watch(TorchFunctionMode):
                 if name.startswith(("__i", "__set")):  # it would write to a copy
                     raise
         self.widened = True
-        args, kwargs = trees.map_leaves(_widen, (args, kwargs))
+        args, kwargs = nests.map_leaves(_widen, (args, kwargs))
         return func(*args, **kwargs)
 
     def transformed(self) -> list[Tensor]:
@@ -69,13 +70,13 @@ def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
             yield from _tensors(argument)
 
 
-def _widen(leaf: Any, _: trees.Path) -> Any:
+def _widen(leaf: Any) -> Any:
     return leaf.to(widened(leaf.dtype)) if is_tensor(leaf) else leaf
 
 
 def depends_on_others(result: Tensor, nodes: Sequence[Any], own: Sequence[Tensor]) -> bool:
     """Tell whether a result has a tangent, or its `nodes` reach a leaf other than `own`."""
-    if private.forward_mode_active() and forward_ad.unpack_dual(result).tangent is not None:
+    if private.in_forward_mode() and forward_ad.unpack_dual(result).tangent is not None:
         return True
     ids = {id(t) for t in own}
     return any(hasattr(node, "variable") and id(node.variable) not in ids for node in nodes)
