@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
-from torch._functorch import pyfunctorch
+from torch._functorch import eager_transforms, pyfunctorch
 from torch._functorch.eager_transforms import _autograd_grad
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
@@ -82,6 +82,17 @@ next_sequence_number: Callable[[], int] = core._autograd._get_sequence_nr
 def function_of(node: Node) -> Any:
     """The `autograd.Function` whose node this is; None for any other node."""
     return getattr(node, "_forward_cls", None)
+
+
+def is_compiled(node: Node) -> bool:
+    """Whether the node stands for a region that torch.compile has compiled."""
+    return hasattr(function_of(node), "_aot_id")
+
+
+def forward_stack(node: Node) -> list[str]:
+    """The formatted frames, outermost first, that anomaly mode recorded when `node` was made."""
+    metadata: Any = node.metadata
+    return list(metadata.get("traceback_", ()))
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -199,6 +210,17 @@ def is_zero_tensor(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
+def stored_indices(matrix: Tensor) -> Tensor:
+    """The indices of a COO tensor in the order of its values, coalesced or not."""
+    return matrix._indices()
+
+
+def memory_of(tensor: Tensor) -> int:
+    """A number that all living aliases of a tensor share, and no other tensor."""
+    has_storage = core._has_storage(tensor) and tensor.layout == torch.strided
+    return int(core._storage_id(tensor)) if has_storage else id(tensor)
+
+
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -227,6 +249,12 @@ def is_batched(tensor: Tensor) -> bool:
 
 def outside_transforms() -> AbstractContextManager[Any]:
     return pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def as_tracked(tensor: Tensor) -> Tensor:
+    """`tensor.detach().requires_grad_()`, which a transform would otherwise refuse."""
+    with eager_transforms.enable_inplace_requires_grad(True):
+        return tensor.detach().requires_grad_()
 
 
 def anywhere(mask: Tensor) -> bool:
@@ -401,6 +429,12 @@ in_any_autocast: Callable[[], bool] = core._is_any_autocast_enabled
 without_overrides: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunction
 without_subclasses: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunctionSubclass
 function_mode_count: Callable[[], int] = core._len_torch_function_stack
+
+
+def below_autograd() -> bool:
+    """Whether the caller is a `__torch_dispatch__`, whose op autograd has already seen."""
+    is_off = core._dispatch_tls_is_dispatch_key_excluded(core.DispatchKey.AutogradFunctionality)
+    return is_off and not torch.is_inference_mode_enabled()
 
 
 class NodeDispatchMode(TorchDispatchMode):

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import torch_private as private
+
 Gradients = Sequence[Tensor | None]
 # From a node's cotangents to its gradients, in the order of its edges.
 Backward = Callable[[Gradients], Gradients]
@@ -236,3 +238,37 @@ def determinant(saved: Saved) -> Backward:
         return product[..., 0, 0]
 
     return _backward_of(forward, saved("A"))
+
+
+def sparse_from_values(saved: Saved) -> Backward:
+    """For `sparse_coo_tensor`: each value gets the cotangent's entry at its index."""
+
+    def backward(cotangents: Gradients) -> Gradients:
+        cotangent = cotangents[0]
+        assert cotangent is not None
+        if not cotangent.is_sparse:
+            return [cotangent.to_dense()[tuple(indices)]]
+        cotangent = cotangent.coalesce()
+        values, present, wanted = cotangent.values(), flat(cotangent.indices()), flat(indices)
+        at = torch.searchsorted(present, wanted)
+        at = at.where(torch.isin(wanted, present), len(values))
+        return [torch.cat([values, values.new_zeros(1, *values.shape[1:])])[at]]
+
+    def flat(indices: Tensor) -> Tensor:
+        strides = [math.prod(matrix.shape[i + 1 : len(indices)]) for i in range(len(indices))]
+        return (indices * indices.new_tensor(strides)[:, None]).sum(0)
+
+    matrix = saved("result")
+    indices = private.stored_indices(matrix)
+    return backward
+
+
+def values_of_compressed(saved: Saved) -> Backward:
+    """For `values()` of a CSR matrix and its kin: the cotangent takes the matrix's pattern."""
+    matrix = saved("self").detach()
+    if matrix.layout in (torch.sparse_csr, torch.sparse_bsr):
+        pattern = matrix.crow_indices(), matrix.col_indices()
+    else:
+        pattern = matrix.ccol_indices(), matrix.row_indices()
+    build = partial(torch.sparse_compressed_tensor, *pattern, check_invariants=False)
+    return lambda cotangents: [build(cotangents[0], matrix.shape, layout=matrix.layout)]

@@ -49,6 +49,10 @@ def _is_real(saved: Saved) -> bool:
     return not any(operand is not None and operand.is_complex() for operand in operands)
 
 
+def _is_compressed(saved: Saved) -> bool:
+    return not (saved("self").is_sparse or saved("self").is_nested)
+
+
 def _has_zero_exponent(saved: Saved) -> bool:
     x, exponent = saved("self"), saved("exponent")
     is_real = x.is_floating_point() and not exponent.is_complex()
@@ -141,6 +145,8 @@ OPS: dict[str, Op] = {
     ),
     "LinalgDetBackward0": Op(1, _is_nearly_singular, formulas.determinant),
     "ScaledDotProductFlashAttentionForCpuBackward0": Op(1, formula=formulas.attention),
+    "SparseCooTensorWithDimsAndTensorsBackward0": Op(1, formula=formulas.sparse_from_values),
+    "ValuesBackward0": Op(1, _is_compressed, formulas.values_of_compressed),
     # Right wherever they are smooth.
     **_rows("Abs Relu LeakyRelu PreluKernel RreluWithNoise Elu Sgn Sign", Op(kink="at 0")),
     **_rows("Copysign Angle Atan2 Hypot", Op(kink="at 0")),
