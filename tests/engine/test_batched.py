@@ -1,5 +1,7 @@
 """`Plan.jacobian` under vmap, against its loop."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -50,6 +52,17 @@ def test_batched_rows_equal_the_loops(device, name, most_elements, served, monke
         assert_close(rows, wanted, equal_nan=True)
         if rows is not None:
             rows.view(-1).add_(1)  # Each result is ordinary memory of its own.
+
+
+def test_an_op_without_a_batching_rule_gives_no_warning_and_changes_no_filter(served):
+    x = leaf(3, 4)
+    plan = Plan(x.unfold(1, 2, 1), x)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        filters = list(warnings.filters)
+        plan.jacobian()
+        assert warnings.filters == filters
+    assert (served, caught) == ([True], [])
 
 
 @pytest.mark.parametrize("obstacle", ["hook", "retain_grad", "custom", "checkpoint"])

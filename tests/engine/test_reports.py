@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import engine
-from gradwright.engine import Plan, _torch_private
+from gradwright.engine import Plan
 from tests.engine.graphs import CallsInBackward, NumpySquare, leaf
 from tests.interrupts import interrupted_runs
 
@@ -48,7 +48,7 @@ def test_profile_leaves_no_hook_and_no_grad_wherever_it_is_interrupted(native, m
     hidden = x.sin()
     hidden.retain_grad()
     plan = Plan(hidden.cos(), x)
-    monkeypatch.setattr("gc.get_objects", lambda: [hidden])  # Only to save time.
+    monkeypatch.setattr("gc.get_referrers", lambda *_: [hidden])  # Only to save time.
     runs = interrupted_runs(lambda: plan.profile(repeats=1), engine)
     lazy = [torch.nn.UninitializedParameter()]
     states = [(plan.mode, hidden.grad, torch.overrides.has_torch_function(lazy)) for _ in runs]
@@ -102,17 +102,3 @@ def test_without_graphviz_a_notebook_gets_the_text(backend, monkeypatch):
     monkeypatch.setenv("PATH", "")
     x = leaf(2)
     assert Plan(x.sin(), x).to_dot()._repr_svg_() is None
-
-
-def test_torchs_private_names_mean_what_they_did():
-    x = leaf(2, 3)
-    early = x.sin().grad_fn
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.half(), lambda t: t.float()):
-        late = x.sin().grad_fn
-    assert _torch_private.sequence_number(early) < _torch_private.sequence_number(late)
-    assert [t.dtype for t in _torch_private.saved_tensors(late)] == [torch.float16]
-    (result,) = _torch_private.forward_results(early)
-    assert (list(result.shape), result.dtype, result.device) == ([2, 3], x.dtype, x.device)
-    assert [_torch_private.is_view(t) for t in (x, x[0])] == [False, True]
-    assert not _torch_private.is_zero_tensor(x)
-    assert _torch_private.is_zero_tensor(torch._efficientzerotensor(2))

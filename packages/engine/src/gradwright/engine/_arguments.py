@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._graph import is_in_no_graph
-from ._torch_private import in_transform, transform_level
+from ._shared.graph import edge_of
+from ._shared.torch_private import in_transform, transform_level
 
 
 def check_tensor(value: object, name: str) -> None:
@@ -22,7 +22,7 @@ def check_flag(value: object, name: str) -> bool:
 
 def check_output(value: Tensor, name: str) -> None:
     check_tensor(value, name)
-    if value.grad_fn is None and is_in_no_graph(value):
+    if value.grad_fn is None and edge_of(value) is None:
         raise RuntimeError(
             f"`{name}` does not require grad, so there is no graph to differentiate; compute it "
             "from tensors that require grad, outside no_grad and inference_mode"

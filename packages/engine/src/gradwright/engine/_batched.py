@@ -1,13 +1,12 @@
 """Many rows of a Jacobian in one pass under vmap. Only an optimisation: the loop gives the same."""
 
-import warnings
 from collections.abc import Callable, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from ._backend import PlanRunner
-from ._torch_private import in_transform, is_zero_tensor
+from ._shared.torch_private import in_transform, is_zero_tensor
 
 Kind = tuple[torch.Size, torch.dtype, torch.device]
 
@@ -51,8 +50,6 @@ def batched_jacobian(
     if not ops().isdisjoint(_WRONG_UNDER_VMAP):
         return None
     step = _MOST_ELEMENTS // max(width, 1)
-    # vmap loops over an op that it cannot batch, and says so. That still beats looping over all.
-    warnings.filterwarnings("ignore", "There is a performance drop", module=__name__)
 
     jacobians: dict[int, Tensor] = {}
     taken: set[int] = set()

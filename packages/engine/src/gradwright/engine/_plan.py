@@ -14,13 +14,13 @@ from ._batched import batched_jacobian
 from ._dot import Names, draw
 from ._graph import edge_of, nodes_between
 from ._profile import Profile, measure
-from ._torch_private import forward_results, mend_default_device
+from ._shared.torch_private import restore_default_device, results_of
 
 Cotangents = Tensor | Iterable[Tensor | None] | None
 
 
 def _no_rows(edge: GradientEdge) -> Tensor:
-    tensor = forward_results(edge.node)[edge.output_nr]
+    tensor = results_of(edge.node)[edge.output_nr]
     return torch.empty(0, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
@@ -107,7 +107,7 @@ class Plan:
                 self._runner, self._outputs, len(self._inputs), lambda: self._ops
             )
             found = found or self._runner.jacobian()
-            mend_default_device()
+            restore_default_device()
             return found
         # With no rows there is no pass to tell which inputs are used.
         used = set(nodes_between(self._roots, self._inputs))
@@ -145,7 +145,7 @@ class Plan:
 
     def _vjp(self, cotangents: list[Tensor | None], create_graph: bool) -> list[Tensor | None]:
         gradients = self._runner.vjp(cotangents, create_graph)
-        mend_default_device()
+        restore_default_device()
         return gradients
 
     def _checked(self, cotangents: Cotangents) -> list[Tensor | None]:

@@ -1,6 +1,5 @@
 """Time and saved memory, node by node."""
 
-import gc
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.utils.hooks import RemovableHandle
 
 from ._graph import children, shapes_of
-from ._torch_private import forward_results, saved_tensors, unobserved
+from ._shared.graph import keep_grads
+from ._shared.nests import leaves
+from ._shared.torch_private import results_of, saved_slots
+from ._shared.undo import Undo, interruptible
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Profile:
 
 class _Stopwatch:
     def __init__(self, node: Node) -> None:
-        devices = {result.device for result in forward_results(node)}
+        devices = {result.device for result in results_of(node)}
         self._accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         self._started = 0.0
         self.fastest = math.inf
@@ -92,41 +93,26 @@ def _blocks(tensor: Tensor) -> dict[int, int]:
         return {id(tensor): tensor.numel() * tensor.element_size()}
 
 
-def _time(stopwatches: dict[Node, _Stopwatch], run: Callable[[], object], repeats: int) -> None:
-    """Run with a stopwatch on each node. Even after Ctrl-C, leave no hook and no new `.grad`."""
-    handles: list[RemovableHandle] = []
-    # No node lists the tensors that called `retain_grad`.
-    tensors = (item for item in gc.get_objects() if issubclass(type(item), Tensor))
-    retained: list[tuple[Tensor, Tensor | None]] = []
-    unobserved(lambda: retained.extend((t, t.grad) for t in tensors if t.retains_grad))
-
-    def revert() -> None:
-        for handle in handles:
-            handle.remove()
-        for tensor, gradient in retained:
-            tensor.grad = gradient
-
-    try:
-        try:
-            for node, stopwatch in stopwatches.items():
-                # `map` leaves no bytecode, and so no interrupt, between registering and recording.
-                handles.extend(map(node.register_prehook, [stopwatch.start]))
-                handles.extend(map(node.register_hook, [stopwatch.stop]))
-            for _ in range(repeats):
-                run()
-        finally:
-            revert()
-    finally:
-        revert()  # The interrupt may have come during the first attempt.
+def _saved_tensors(node: Node) -> list[Tensor]:
+    """The tensors that `node` holds, as packed: reading them recomputes and copies nothing."""
+    packed = leaves([slot.data for slot in saved_slots(node)])
+    return [item for item in packed if isinstance(item, Tensor)]
 
 
+@interruptible
 def measure(nodes: Sequence[Node], run: Callable[[], object], repeats: int) -> Profile:
     planned = set(nodes)
     stopwatches = {node: _Stopwatch(node) for node in nodes if planned.intersection(children(node))}
-    _time(stopwatches, run, repeats)
+    with Undo() as undo:
+        keep_grads(undo, lambda tensor: tensor.retains_grad)
+        for node, stopwatch in stopwatches.items():
+            undo.hook(node.register_prehook, stopwatch.start)
+            undo.hook(node.register_hook, stopwatch.stop)
+        for _ in range(repeats):
+            run()
 
     # All tensors stay alive until the end, so that their addresses are distinct.
-    saved = {node: saved_tensors(node) for node in stopwatches}
+    saved = {node: _saved_tensors(node) for node in stopwatches}
     all_blocks: dict[int, int] = {}
     costs = []
     for node, stopwatch in stopwatches.items():

@@ -35,7 +35,21 @@ variable_list vjp(const Plan& plan, const Cotangents& cotangents, bool create_gr
   return plan.vjp(cotangents, create_graph);
 }
 
+// vmap loops over an op that it cannot batch, and warns. That still beats looping over the whole
+// pass, and the caller did not ask for vmap. Unlike Python's filters, a handler is one thread's own.
+class WithoutVmapWarning : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (warning.msg().rfind("There is a performance drop", 0) != 0) outer_->process(warning);
+  }
+
+ private:
+  c10::WarningHandler* outer_ = c10::WarningUtils::get_warning_handler();
+};
+
 variable_list vjp_of(const Plan& plan, size_t output, const at::Tensor& cotangent) {
+  WithoutVmapWarning handler;
+  const c10::WarningUtils::WarningHandlerGuard guard(&handler);
   return plan.vjp_of(output, cotangent);
 }
 
