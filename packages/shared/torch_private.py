@@ -1,5 +1,6 @@
 """torch's private names, each behind a plain one."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -82,6 +83,21 @@ next_sequence_number: Callable[[], int] = core._autograd._get_sequence_nr
 def function_of(node: Node) -> Any:
     """The `autograd.Function` whose node this is; None for any other node."""
     return getattr(node, "_forward_cls", None)
+
+
+def original_function(node: Node) -> Any:
+    """As `function_of`, but the user's own class where `torch.func` has made one in its place."""
+    function = function_of(node)
+    if issubclass(function, torch.autograd.Function):
+        return function
+    return inspect.getclosurevars(function.forward).nonlocals["autograd_function"]
+
+
+def has_hooks(node: Node) -> bool:
+    """Whether Python hooks run after the node. A handle leads to the dict that holds them all."""
+    handle = node.register_hook(print)
+    handle.remove()
+    return bool(handle.hooks_dict_ref())
 
 
 def is_compiled(node: Node) -> bool:
@@ -184,6 +200,18 @@ def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:
         frame = frame.f_back
 
 
+def in_recomputation() -> bool:
+    """Whether a checkpoint is running its region, for the first time or again."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def in_function_forward() -> bool:
+    """Whether the caller runs in a custom Function's forward, which turns off both modes."""
+    is_off = not (torch.is_grad_enabled() or forward_mode_allowed())
+    return is_off and not torch.is_inference_mode_enabled()
+
+
 # Tensors
 
 is_fake: Callable[[Tensor], bool] = fake_tensor.is_fake
@@ -221,6 +249,14 @@ def memory_of(tensor: Tensor) -> int:
     return int(core._storage_id(tensor)) if has_storage else id(tensor)
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether the tensor's memory was given up by resizing its storage, as FSDP does."""
+    is_plain = tensor.layout == torch.strided and not is_wrapped(tensor)
+    if not (is_plain and core._has_storage(tensor)) or is_zero_tensor(tensor):
+        return False
+    return tensor.numel() > 0 and tensor.untyped_storage().size() == 0
+
+
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -233,6 +269,12 @@ is_wrapped: Callable[[Tensor], bool] = functorch.is_functorch_wrapped_tensor
 transform_level: Callable[[Tensor], int] = functorch.maybe_get_level
 # False inside a Function's `forward` and `jvp`, and in inference mode.
 forward_mode_allowed: Callable[[], bool] = core._is_fwd_grad_enabled
+
+
+def in_grad_transform() -> bool:
+    """Whether the innermost transform is `grad`, `vjp` or `jacrev`."""
+    innermost = functorch.peek_interpreter_stack()
+    return innermost is not None and innermost.key() == functorch.TransformType.Grad
 
 
 def layers_of(tensor: Tensor) -> list[Tensor]:
@@ -429,6 +471,7 @@ in_any_autocast: Callable[[], bool] = core._is_any_autocast_enabled
 without_overrides: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunction
 without_subclasses: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunctionSubclass
 function_mode_count: Callable[[], int] = core._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = core._len_torch_dispatch_stack
 
 
 def below_autograd() -> bool:

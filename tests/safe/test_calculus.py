@@ -1,12 +1,10 @@
-import warnings
-
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 from gradwright import safe
-from gradwright.safe import _derivatives
+from gradwright.safe._fields import operators
 
 
 @pytest.fixture
@@ -47,13 +45,13 @@ def test_operators_match_torch_func(x, fields, dims, batched):
 
 @pytest.mark.parametrize("operator", ["jacobian", "hessian", "laplacian", "divergence"])
 def test_the_batched_pass_is_taken_and_equals_the_loop(x, operator, monkeypatch):
-    original, taken = _derivatives._Field._batched_rows, []
+    original, taken = operators._Field._batched_rows, []
 
     def spy(*args):
         taken.append((rows := original(*args)) is not None)
         return rows
 
-    monkeypatch.setattr(_derivatives._Field, "_batched_rows", spy)
+    monkeypatch.setattr(operators._Field, "_batched_rows", spy)
     y, results = network(x, 4)(x), []
     for batched in (True, False):
         results.append(getattr(safe, operator)(y, x, batched=batched))
@@ -106,27 +104,6 @@ def test_the_guarantees_of_derivative_hold(x, operator):
     with pytest.warns(safe.DisconnectedGradientWarning) as caught:
         operator(x.detach().requires_grad_(), x)
     assert caught[0].filename == __file__
-
-
-@pytest.mark.parametrize(
-    "mix",
-    [
-        lambda h: nn.functional.batch_norm(h, None, None, training=True),
-        lambda h: h / h.std(),
-        lambda h: h - h.mean(-2),
-        lambda h: (h @ h.T).softmax(-1) @ h,
-    ],
-)
-def test_mixing_that_the_graph_shows_is_reported(x, mix):
-    with pytest.warns(UserWarning, match="not independent") as caught:
-        safe.laplacian(mix(x).sin(), x)
-    assert caught[0].filename == __file__
-
-
-def test_reductions_within_a_point_are_not_reported(x):
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert_close(safe.laplacian(x.T.sin().sum(0), x), -x.sin().sum(1))
 
 
 @pytest.mark.parametrize(

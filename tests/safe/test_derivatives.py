@@ -10,7 +10,6 @@ from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 
 from gradwright import safe
-from gradwright.safe import _torch_private
 
 
 @pytest.fixture
@@ -158,7 +157,7 @@ def test_a_hook_that_keeps_its_gradient_gets_ordinary_tensors(x):
 
 def test_a_model_that_keeps_no_gradient_is_batched(x):
     seen, hidden = [], x.tanh()
-    hidden.register_hook(lambda g: seen.append(_torch_private.is_batched(g)))
+    hidden.register_hook(lambda g: seen.append(torch._C._functorch.is_batchedtensor(g)))
     safe.laplacian(hidden.square().sum(1), x)
     assert sum(seen) == 1
 
@@ -169,9 +168,8 @@ def test_modes_matter_only_to_the_forward_pass(x, mode):
     with mode():
         assert_close(safe.derivative(y, x, 3), -x.cos())
         assert not safe.laplacian(y, x, create_graph=False).requires_grad
-        with pytest.warns(safe.DisconnectedGradientWarning, match=mode.__name__) as caught:
+        with pytest.raises(RuntimeError, match=mode.__name__):
             safe.laplacian(x.sin().sum(1), x)
-    assert caught[0].filename == __file__
 
 
 def test_a_missing_first_derivative_is_never_a_silent_zero(x):
@@ -205,8 +203,8 @@ def test_a_mixed_derivative_that_vanishes_is_zero_without_a_warning(x, columns, 
 def test_a_view_taken_under_no_grad_is_an_output_without_a_graph(x):
     with torch.no_grad():
         for operator in (safe.derivative, lambda y, x: safe.grad(y[0], x)[0]):
-            with pytest.warns(safe.DisconnectedGradientWarning, match="no_grad"):
-                assert not operator(x[:, 0], x).any()
+            with pytest.raises(RuntimeError, match="no_grad"):
+                operator(x[:, 0], x)
 
 
 def test_check_pointwise_does_not_pass_values_whose_nan_hides_the_mixing(x):

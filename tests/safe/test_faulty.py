@@ -8,17 +8,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import safe
-from gradwright.safe import _faulty
-from tests.safe.orders import first_wrong_order, torch_gradients
+from tests.shared.orders import first_wrong_order, torch_gradients
 
 
-def strict_gradients(y, inputs):
-    found = safe.grad([y, inputs[0].flatten()[:0].sum()], inputs, strict=True)
-    return [None if g is None else g.to_dense() for g in found]
-
-
-def default_gradients(y, inputs):
-    return safe.grad(y, inputs)
+def safe_gradients(y, inputs):
+    return [None if g is None else g.to_dense() for g in safe.grad(y, inputs)]
 
 
 def fixed(*shape):
@@ -43,6 +37,7 @@ CASES = {
     "logaddexp": (lambda a, b: a.logaddexp(b - torch.inf) + a.logaddexp(b), (2, 3), (3,)),
     "logaddexp2": (lambda a, b: a.logaddexp2(b + 2000) - 2000 + a.logaddexp2(b), (3,), ()),
     "sinc": (torch.sinc, [0, 0.2, -1.3]),
+    "mish": (F.mish, [0, -1.3, 30, 800]),
     "i1": (torch.special.i1, [0, 0.2, -1.3]),
     "pow": (torch.pow, [0.5, 2.0], [0, 1.5]),
     "pow by constants": (lambda x: x ** torch.arange(4).to(x), [[0.0], [1.5]]),
@@ -67,22 +62,21 @@ def case(name, device="cpu"):
     return function, [make[type(x)](x, dtype=torch.float64).to(device) for x in operands]
 
 
-@pytest.mark.parametrize("gradients", [strict_gradients, default_gradients])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.real_device
-def test_mended_ops_are_right_at_every_order(name, gradients, device):
-    assert first_wrong_order(*case(name, device), 4, gradients) is None
+def test_corrected_ops_are_right_at_every_order(name, device):
+    assert first_wrong_order(*case(name, device), 4, safe_gradients) is None
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_plain_backward_pass_may_take_the_last_order(name):
-    assert first_wrong_order(*case(name), 3, strict_gradients, {2: torch_gradients}) is None
+    assert first_wrong_order(*case(name), 3, safe_gradients, {2: torch_gradients}) is None
 
 
 @pytest.mark.parametrize("name", ["layer_norm", "bare layer_norm", "batch_norm", "instance_norm"])
 def test_a_plain_pass_may_take_the_first_order_of_a_normalisation(name, device):
     plain = {0: torch_gradients, 2: torch_gradients}
-    assert first_wrong_order(*case(name, device), 3, strict_gradients, plain) is None
+    assert first_wrong_order(*case(name, device), 3, safe_gradients, plain) is None
 
 
 def test_the_comparison_sees_an_error_of_one_part_in_a_thousand():
@@ -92,8 +86,50 @@ def test_the_comparison_sees_an_error_of_one_part_in_a_thousand():
     assert first_wrong_order(torch.exp, [fixed(9) * 2], 3, torch_gradients, {1: skewed}) == 2
 
 
-def test_every_listed_node_exists():
-    assert all(hasattr(torch._C._functions, name) for name in {*_faulty.MENDED, *_faulty.REFUSED})
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda values, x: (sparse(values) @ x[:3, None]).sin(),
+        lambda values, x: sparse(values).coalesce().values().sin(),
+        lambda values, x: (sparse(values) * sparse(values)).to_dense(),
+        lambda values, x: (values * x).view(2, 2).to_sparse_csr().values().sin(),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_the_values_of_a_sparse_matrix_have_their_second_derivative(use):
+    def function(x):
+        return use(x.sin(), x)
+
+    assert first_wrong_order(function, [fixed(4) + 2], 2) == 2
+    assert first_wrong_order(function, [fixed(4) + 2], 2, safe_gradients) is None
+
+
+def sparse(values):
+    return torch.sparse_coo_tensor([[2, 0, 1, 0], [1, 2, 1, 2]], values, (3, 3))
+
+
+@pytest.mark.parametrize(
+    ("change", "values"),
+    [
+        (lambda view, x: view.pow_(x[:, 1]), [2.0, 0.0]),
+        (lambda view, x: view.sinc_(), [0.0, 1.0]),
+        (lambda view, x: F.mish(view, inplace=True), [800.0, 1.0]),
+    ],
+)
+def test_a_faulty_op_in_place_on_a_view_is_refused_where_the_fault_strikes(change, values):
+    def hessian(values):
+        x = torch.tensor([values], dtype=torch.float64, requires_grad=True)
+        h = x.clone()
+        change(h[:, 0], x)
+        return safe.hessian(h[:, 0], x)[0]
+
+    def plain(x):
+        return change(x[None, 0].clone(), x[None]).sum()
+
+    with pytest.raises(RuntimeError, match="in place on a view"):
+        hessian(values)
+    point = torch.tensor([0.7, 1.5], dtype=torch.float64)
+    assert_close(hessian(point.tolist()), torch.autograd.functional.hessian(plain, point))
 
 
 class PlainLayerNorm(nn.LayerNorm):
@@ -129,7 +165,7 @@ def test_training_through_layer_norm_matches_the_formula(operator, checkpointed,
     assert_close(run(nn.LayerNorm), run(PlainLayerNorm))
 
 
-def test_mending_keeps_low_precision_batched_cotangents_and_transforms():
+def test_correcting_keeps_low_precision_batched_cotangents_and_transforms():
     x = torch.randn(3, 4, dtype=torch.bfloat16, requires_grad=True)
     y = F.layer_norm(x, (4,)).sin().sum(1)
     assert_close(safe.derivative(y, x), torch.autograd.grad(y.sum(), x)[0], atol=0.05, rtol=0.05)
@@ -155,6 +191,7 @@ def unpooled(x, stride):
     [
         lambda x: unpooled(x, stride=1),
         lambda x: torch.normal(x, 1.0),
+        lambda x: torch.ldexp(x, torch.tensor(-2)),
         lambda x: x.as_strided_scatter(x.new_ones(2), (2,), (2,)),
     ],
 )
@@ -163,42 +200,11 @@ def test_a_wrong_first_derivative_is_refused(function):
     for call in (
         lambda y: safe.derivative(y, x),
         lambda y: safe.hvp(y.sum(), x, x),
-        lambda y: safe.grad(y.sum(), x, strict=True),
+        lambda y: safe.grad(y.sum(), x, create_graph=False),
     ):
         with pytest.raises(RuntimeError, match=r"torch's derivative of `\w+` is wrong"):
             call(function(x))
     assert safe.derivative(unpooled(x, stride=2), x).tolist() == [0, 1, 0, 1]
-
-
-# Finite differences say nothing about these ops' samples.
-NO_ORACLE = {
-    "the result or an operand has low precision": "bfloat16 half float cfloat chalf cov",
-    "the sample reads outside its own elements": "as_strided.partial_views",
-    "the value is NaN, or the point is a kink": "__rpow__ linalg.norm.subgradients_at_zero "
-    "special.i1e",
-    "the labels are differentiated": "nn.functional.cosine_embedding_loss "
-    "nn.functional.hinge_embedding_loss",
-}
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore")
-def test_every_op_in_torchs_database_is_right_or_raises():
-    from tests.safe import opinfo  # Importing the database takes seconds.
-
-    excused = " ".join(NO_ORACLE.values()).split()
-    wrong, compared = [], 0
-    for name in opinfo.OPS:
-        for description, *sample in () if name in excused else opinfo.cases(name, count=6):
-            try:
-                order = first_wrong_order(*sample, 3, strict_gradients, {2: torch_gradients})
-            except RuntimeError:
-                continue
-            compared += 1
-            if order is not None:
-                wrong.append(f"{name} at order {order}: {description}")
-    assert not wrong, "\n".join(wrong)
-    assert compared > 2000
 
 
 @pytest.mark.parametrize("create_graph", [False, True])

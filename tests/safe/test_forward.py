@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian, safe
-from gradwright.safe._forward import carry
+from gradwright.safe._fields.forward import carry
 
 
 @pytest.fixture

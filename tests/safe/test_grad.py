@@ -5,7 +5,6 @@ from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 
 from gradwright import safe
-from gradwright.safe import DisconnectedGradientWarning, _torch_private
 
 
 @pytest.fixture
@@ -86,11 +85,9 @@ def test_a_mode_that_drops_the_graph_is_named(x, mode):
     y = (x * x).sum()
     with mode():
         assert values(safe.grad(y, x)) == [[2, 4]]
-        with pytest.warns(DisconnectedGradientWarning, match=mode.__name__) as caught:
-            assert values(safe.grad((x * x).sum(), x)) == [[0, 0]]
-        with pytest.raises(RuntimeError, match=mode.__name__):
-            safe.grad((x * x).sum(), x, strict=True)
-    assert caught[0].filename == __file__
+        for strict in (False, True):
+            with pytest.raises(RuntimeError, match=mode.__name__):
+                safe.grad((x * x).sum(), x, strict=strict)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +99,7 @@ def test_transforms_never_give_silent_zeros(x, transform):
     slope = transform(lambda t: safe.grad((t * t).sum(), t)[0])
     with pytest.raises(RuntimeError, match="hides the graph"):
         slope(x)
-    with pytest.warns(DisconnectedGradientWarning, match="hides the graph"):
+    with pytest.raises(RuntimeError, match="hides the graph"):
         slope(x.detach())
 
 
@@ -144,56 +141,6 @@ def test_errors_for_missing_gradients_carry_the_explanation(x):
 def test_bad_arguments_are_named(x, call, error, message):
     with pytest.raises(error, match=message):
         call(x)
-
-
-def test_torchs_private_names_mean_what_they_did(x):
-    def inside(t):
-        assert _torch_private.in_transform()
-        assert _torch_private.is_batched(t)
-        assert _torch_private.layers_of(t)[1] is x
-        return t
-
-    torch.vmap(inside)(x)
-    assert not _torch_private.in_transform()
-    assert _torch_private.base_of(x[0]) is x
-    assert [_torch_private.is_zeroth_power((x**n).grad_fn) for n in (0, 2)] == [True, False]
-    early = x.sin()
-    with torch.autograd.set_detect_anomaly(True):
-        late = x.cos().grad_fn
-    assert _torch_private.sequence_number(early.grad_fn) < _torch_private.sequence_number(late)
-    assert "x.cos()" in _torch_private.forward_stack(late)[-1]
-    assert list(_torch_private.description_of(get_gradient_edge(early)).shape) == [2]
-    with _torch_private.without_overrides():
-        assert not torch.overrides.has_torch_function([nn.UninitializedParameter()])
-
-
-def test_torchs_private_view_of_nodes_and_modes_is_what_it_was(x):
-    seen, shared = [], x.detach() + 1
-
-    class Keeps(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, t):
-            seen.append(_torch_private.in_function_forward())
-            ctx.save_for_backward(shared, t * 2)
-            ctx.values = [shared, t * 3]
-            return t * 1
-
-        @staticmethod
-        def backward(ctx, g):
-            seen.extend(
-                [_torch_private.in_function_forward(), _torch_private.running_node() is ctx]
-            )
-            return g
-
-    y = Keeps.apply(x)
-    assert values(_torch_private.private_values(y.grad_fn)) == [[2, 4], [3, 6]]
-    y.sum().backward()
-    assert seen == [True, False, True]
-    assert _torch_private.saved(x.sum(-1).grad_fn, "axis", "dim") == (-1,)
-    assert [_torch_private.version_of(t) for t in (x * 1, (x * 1).neg_())] == [0, 1]
-    outside = _torch_private.recording_context()
-    with torch.autograd.graph.save_on_cpu():
-        assert _torch_private.recording_context() != outside
 
 
 @pytest.mark.real_device

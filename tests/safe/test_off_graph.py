@@ -1,11 +1,14 @@
 """Custom backwards and hooks that compute off the graph are refused, and honest ones are not."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import bridge, safe
@@ -51,7 +54,65 @@ def by_recomputing(g, x, _):
         return torch.autograd.grad(x**3, x, g, create_graph=True)[0]
 
 
+def through_data(g, x, _):
+    gradient = g.clone()
+    gradient.data.mul_(3 * x.data**2)
+    return gradient
+
+
+def replacing_data(g, x, _):
+    gradient = g.clone()
+    gradient.data = 3 * g * x * x
+    return gradient
+
+
+def filling(fill):
+    def backward(g, x, _):
+        slope = torch.empty_like(x)
+        fill(slope, x)
+        return g * slope
+
+    return backward
+
+
+def with_constant(function):
+    return lambda x: function(x, torch.zeros_like(x))
+
+
+def own_graph(x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return x**3, x
+
+
 OFF_GRAPH = {
+    "through data": cube(through_data),
+    "data replaced": cube(replacing_data),
+    "view filled": cube(filling(torch.no_grad()(lambda out, x: out[:].copy_(3 * x * x)))),
+    "alias filled": cube(filling(lambda out, x: out.detach().copy_(3 * x * x))),
+    "out=": cube(filling(lambda out, x: torch.mul(3 * x.data, x.data, out=out.view(-1)))),
+    "inference mode": cube(lambda g, x, _: g * torch.inference_mode()(lambda: 3 * x * x)().clone()),
+    "saved beside a constant": with_constant(
+        custom(lambda x, c: x**3 + c, lambda g, f, _: g * f, save=lambda x, c: [3 * x * x])
+    ),
+    "saved with a constant": with_constant(
+        custom(lambda x, c: x**3 + c, lambda g, c, f, _: g * f + c, lambda x, c: [c, 3 * x * x])
+    ),
+    "written into a constant": with_constant(
+        custom(lambda x, c: x**3, lambda g, f, _: g * f, lambda x, c: [c.copy_(3 * x * x)])
+    ),
+    "in an object": cube(lambda g, x, o: g * o.f, keep=lambda x: SimpleNamespace(f=3 * x * x)),
+    "in a closure": cube(lambda g, x, vjp: vjp(g), keep=lambda x: (3 * x * x).mul),
+    "a graph of its own": cube(
+        lambda g, x, ends: torch.autograd.grad(*ends, g, create_graph=True)[0], keep=own_graph
+    ),
+    "stored for another Function": cube(
+        lambda g, f, _: custom(torch.mul, lambda h, f, _: h * f, lambda g, f: [f])(g, f),
+        save=lambda x: [3 * x * x],
+    ),
+    "detached beside another Function": cube(
+        lambda g, x, _: g * 3 * x.detach() * custom(torch.clone, lambda h, x, _: h)(x)
+    ),
     "detach": cube(lambda g, x, _: g * 3 * x.detach() ** 2),
     "half detached": cube(lambda g, x, _: g * 3 * x * x.data),
     "no_grad": cube(lambda g, x, _: g * without_grad(lambda: 3 * x * x)),
@@ -74,15 +135,20 @@ OFF_GRAPH = {
 }
 
 
-def by_grad(y, x, **options):
-    return torch.autograd.grad(safe.grad(y.sum(), x, **options)[0].sum(), x, retain_graph=True)[0]
+def by_grad(y, x):
+    return torch.autograd.grad(safe.grad(y.sum(), x)[0].sum(), x, retain_graph=True)[0]
+
+
+def by_batched_grad(y, x):
+    (rows,) = safe.grad(y, x, torch.eye(len(y)).to(y), is_grads_batched=True)
+    return torch.autograd.grad(rows.sum(), x, retain_graph=True)[0]
 
 
 SECOND = [
     lambda y, x: safe.derivative(y, x, 2),
     lambda y, x: safe.hvp(y.sum(), x, torch.ones_like(x))[0],
-    lambda y, x: by_grad(y, x, strict=True),
     by_grad,
+    by_batched_grad,
 ]
 
 
@@ -93,7 +159,7 @@ def test_a_factor_off_the_graph_gives_one_derivative_and_then_an_error(x, name, 
     y = (checkpoint(function, x, use_reentrant=False) if checkpointed else function(x)) + x.sin()
     first = safe.derivative(y, x)  # While it lives, it holds what the Function stored.
     assert_close(first, 3 * x * x + x.cos())
-    for second in SECOND:
+    for second in SECOND[: 4 if name in ("detach", "saved factor") else 3]:
         with pytest.raises(RuntimeError, match="`Custom` has no second derivative"):
             second(y, x)
 
@@ -125,6 +191,16 @@ HONEST = {
         lambda x: custom(torch.mul, lambda g, s, _: g * s, lambda x, s: [s])(x, SCALE),
         lambda x: x * SCALE,
     ),
+    "float mask": (
+        custom(torch.relu, lambda g, m, _: g * m, lambda x: [(x > 0).to(x)]),
+        torch.relu,
+    ),
+    "frozen layer": (
+        lambda x: custom(
+            torch.nn.functional.linear, lambda g, x, w, b, _: g @ w, lambda *args: args
+        )(x, SCALE.diag(), SCALE + 1),
+        lambda x: x * SCALE + SCALE + 1,
+    ),
     "constant array": (
         custom(lambda x: x * SCALE, lambda g, x, a: g * torch.from_numpy(a), keep=lambda x: ARRAY),
         lambda x: x * SCALE,
@@ -140,7 +216,7 @@ HONEST = {
 def test_an_honest_backward_has_its_second_derivative(x, name):
     function, plain = HONEST[name]
     expected = torch.func.hessian(lambda t: plain(t).sin().sum())(x).diagonal()
-    for second in SECOND:
+    for second in SECOND[:3]:
         assert_close(second(function(x).sin(), x), expected)
 
 
@@ -152,17 +228,61 @@ def test_the_bridges_higher_derivatives_pass(x):
         bridge.numpy_op(np.exp, **differenced),
         bridge.implicit(np.exp, lambda y, x: y.log() - x),
     ):
-        for second in SECOND:
+        for second in SECOND[:3]:
             assert_close(second(exp(x), x), x.exp(), rtol=1e-5, atol=0)
     assert_close(safe.derivative(exp(x), x, 3), x.exp())
 
 
-def test_a_stored_value_that_may_be_a_constant_gives_a_warning(x):
-    scale = custom(torch.mul, lambda g, s, _: g * s, lambda x, s: [s])
-    relu = custom(torch.relu, lambda g, m, _: g * m, lambda x: [(x > 0).to(x)])
-    for y, expected in [(scale(x, SCALE + 0), 2 * SCALE**2), (relu(x), 2 * (x > 0).to(x))]:
-        with pytest.warns(UserWarning, match="may have a wrong second derivative"):
-            assert_close(safe.derivative(y.square(), x, 2), expected)
+@pytest.mark.parametrize(
+    "transform", [torch.func.grad, lambda f: lambda x: torch.vmap(torch.func.grad(f))(x[None])[0]]
+)
+@pytest.mark.parametrize("generated", [False, True])
+def test_backwards_are_watched_inside_a_transform(x, transform, generated):
+    def cube_with(slope):
+        class Cube(torch.autograd.Function):
+            generate_vmap_rule = True
+
+            @staticmethod
+            def forward(x, scale):
+                return scale * x**3
+
+            @staticmethod
+            def setup_context(ctx, inputs, output):
+                ctx.save_for_backward(*inputs)
+
+            @staticmethod
+            def backward(ctx, g):
+                return g * slope(*ctx.saved_tensors), None
+
+        cube = torch.vmap(Cube.apply) if generated else Cube.apply
+        return transform(lambda t: safe.derivative(cube(t, SCALE), t).sum())(x)
+
+    assert_close(cube_with(lambda t, scale: 3 * scale * t * t), 6 * SCALE * x)
+    with pytest.raises(RuntimeError, match=r"`\w*Cube\w*` has no second derivative"):
+        cube_with(lambda t, scale: 3 * scale * t * t.detach())
+
+
+def test_a_dispatch_mode_is_not_taken_for_a_hook(x):
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            sizes.extend(t.detach().sum().item() for t in args if torch.is_tensor(t))
+            return result
+
+    sizes, y = [], HONEST["on the graph"][0](x) + x.sin()
+    with Sizes():
+        assert_close(safe.derivative(y, x, 2), 6 * x - x.sin())
+    assert sizes
+
+
+@pytest.mark.parametrize("second", SECOND[:3])
+def test_a_hook_on_a_node_may_log_but_not_return_a_detached_gradient(x, second):
+    hidden, norms = x.sin(), []
+    hidden.grad_fn.register_hook(lambda sent, _: norms.append(sent[0].detach().norm()))
+    assert_close(second(hidden + x * x, x), 2 - x.sin())
+    hidden.grad_fn.register_hook(lambda sent, _: (sent[0].detach(),))
+    with pytest.raises(RuntimeError, match=r"a hook at `sin` .* detached"):
+        second(hidden + x * x, x)
 
 
 def test_a_function_in_place_on_a_view_is_checked_too(x):
@@ -186,11 +306,12 @@ def test_a_function_in_place_on_a_view_is_checked_too(x):
 
 @pytest.mark.parametrize("on_input", [False, True])
 @pytest.mark.parametrize("second", SECOND[:3])
-def test_a_hook_may_keep_a_detached_gradient_but_not_return_it(x, second, on_input):
+@pytest.mark.parametrize("cut", [torch.detach, lambda g: torch.from_numpy(g.detach().numpy())])
+def test_a_hook_may_keep_a_detached_gradient_but_not_return_it(x, second, on_input, cut):
     kept, hidden = [], x if on_input else x * 1
     hidden.register_hook(lambda g: kept.append(g.detach()))
     assert_close(second(hidden.sin(), x), -x.sin())
-    hidden.register_hook(lambda g: g.detach().clamp(-9, 9))
+    hidden.register_hook(lambda g: cut(g).clamp(-9, 9))
     with pytest.raises(RuntimeError, match=r"a hook at .* detached"):
         second(hidden.sin(), x)
 

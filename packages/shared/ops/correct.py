@@ -82,11 +82,13 @@ class _HiddenOp(private.NodeDispatchMode):
         self._rows = {name: row for name, row in OPS.items() if row.sign and row.right_to < order}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        for name, row in self._rows.items():
-            if row.sign is not None and row.sign(func.__name__, args, result):
-                raise RuntimeError(
-                    f"{_what_is_wrong(name, row)} at these values, and cannot be corrected where "
-                    "the op works in place on a view. Do it out of place, and assign the result."
-                )
+        with private.without_overrides():
+            result = func(*args, **(kwargs or {}))
+            for name, row in self._rows.items():
+                if row.sign is not None and row.sign(func.__name__, args, result):
+                    raise RuntimeError(
+                        f"{_what_is_wrong(name, row)} at these values, and cannot be corrected "
+                        "where the op works in place on a view. Do it out of place, and assign "
+                        "the result."
+                    )
         return result

@@ -270,5 +270,7 @@ def values_of_compressed(saved: Saved) -> Backward:
         pattern = matrix.crow_indices(), matrix.col_indices()
     else:
         pattern = matrix.ccol_indices(), matrix.row_indices()
-    build = partial(torch.sparse_compressed_tensor, *pattern, check_invariants=False)
-    return lambda cotangents: [build(cotangents[0], matrix.shape, layout=matrix.layout)]
+    build = partial(
+        torch.sparse_compressed_tensor, *pattern, layout=matrix.layout, check_invariants=False
+    )
+    return lambda cotangents: [build(c, matrix.shape) for c in cotangents if c is not None]

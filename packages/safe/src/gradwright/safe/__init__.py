@@ -1,7 +1,9 @@
 """A tolerant `autograd.grad` that explains itself."""
 
-from ._constants import DisconnectedGradientWarning
-from ._derivatives import (
+from ._diagnosis import Diagnosis, Reason
+from ._diagnosis.explain import explain
+from ._fields.forward.carry import forward_laplacian
+from ._fields.operators import (
     check_pointwise,
     curl,
     derivative,
@@ -11,11 +13,9 @@ from ._derivatives import (
     jacobian,
     laplacian,
 )
-from ._diagnosis import Diagnosis, Reason
-from ._explain import explain
-from ._forward.carry import forward_laplacian
-from ._grad import grad
-from ._singular import norm, piecewise, sqrt
+from ._fields.vanishing import DisconnectedGradientWarning
+from ._gradients.grad import grad
+from ._gradients.singular import norm, piecewise, sqrt
 
 __all__ = [
     "Diagnosis",

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
-from ._torch_private import description_of
+from ._shared.torch_private import results_of
 
 Differentiable = Tensor | GradientEdge
 Outputs = Differentiable | float | Iterable[Differentiable | float | None]
@@ -22,7 +22,7 @@ def check_tensor(value: object, name: str) -> None:
 
 def describe(value: Differentiable) -> Any:
     """Something with the `shape`, `dtype` and `device` of `value`."""
-    return value if isinstance(value, Tensor) else description_of(value)
+    return value if isinstance(value, Tensor) else results_of(value.node)[value.output_nr]
 
 
 def needs_gradient(value: object) -> bool:

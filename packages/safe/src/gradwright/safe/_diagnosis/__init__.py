@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""Why a gradient is missing, zero or NaN. This file has what `explain` returns."""
 
 from dataclasses import dataclass
 from enum import Enum

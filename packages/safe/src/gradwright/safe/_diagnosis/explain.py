@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from ._arguments import (
+from .._arguments import (
     Cotangents,
     Differentiable,
     Outputs,
@@ -17,10 +17,13 @@ from ._arguments import (
     input_names,
     output_list,
 )
-from ._diagnosis import Diagnosis
-from ._graph import Edge, Graph, edge_of
-from ._structure import diagnose_structure
-from ._trace import Trace
+from .._graph import Graph
+from .._shared.graph import Edge, edge_of
+from .._shared.torch_private import outside_transforms
+from .._shared.undo import interruptible
+from . import Diagnosis
+from .structure import diagnose_structure
+from .trace import Trace
 
 Key = TypeVar("Key")
 
@@ -33,10 +36,12 @@ def generic_cotangent(output: Differentiable, generator: torch.Generator) -> Ten
     if torch.Size(like.shape).numel() == 1 and not like.dtype.is_complex:
         return torch.ones(like.shape, dtype=like.dtype, device=like.device)
     dtype = torch.complex64 if like.dtype.is_complex else torch.float32
-    weights = torch.rand(like.shape, generator=generator, dtype=dtype, device="cpu") + 0.5
+    with outside_transforms():  # vmap refuses random ops.
+        weights = torch.rand(like.shape, generator=generator, dtype=dtype, device="cpu") + 0.5
     return weights.to(like.device, like.dtype)
 
 
+@interruptible
 def diagnose(
     outputs: Sequence[Any],
     cotangents: Sequence[Tensor | None],

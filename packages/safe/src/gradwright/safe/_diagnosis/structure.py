@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.utils.checkpoint import CheckpointFunction
 
-from ._arguments import Differentiable
-from ._constants import HIDDEN_GRAPH, hides_graph, mode_without_graph
-from ._diagnosis import Diagnosis, Reason
-from ._graph import Edge, Graph, edge_of, keep_freeable, op_name
-from ._torch_private import base_of, in_transform, layers_of
+from .._arguments import Differentiable
+from .._graph import HIDDEN_GRAPH, Graph, hides_graph, mode_without_graph
+from .._shared.graph import Edge, edge_of, keep_freeable, op_name
+from .._shared.torch_private import base_of, function_of, in_transform, layers_of
+from . import Diagnosis, Reason
 
 _KIND_OF_OP = {
     op: kind
@@ -88,14 +89,14 @@ def _not_in_graph(name: str, graph: Graph) -> Diagnosis:
         "required grad or was changed in place, or the path from it was cut: look for "
         f"{_BREAKS}."
     )
-    if "CheckpointFunction" in graph.custom_ops:
+    if CheckpointFunction in map(function_of, graph.custom_nodes):
         message += (
             " The graph also has a reentrant checkpoint, which hides the parameters inside it; "
             "pass use_reentrant=False."
         )
-    elif graph.custom_ops:
+    elif names := sorted(set(map(op_name, graph.custom_nodes))):
         message += (
-            f" A custom Function ({', '.join(sorted(graph.custom_ops))}) also hides any tensor "
+            f" A custom Function ({', '.join(names)}) also hides any tensor "
             "that it uses without taking it as an argument, even if its backward writes .grad. "
             "The activations inside a module with a backward rule are off the graph too; put the "
             "rule on the module's children."

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ._arguments import Differentiable
-from ._cleanup import Changes, with_changes
-from ._diagnosis import Diagnosis, Reason
-from ._graph import Edge, Graph, op_name
-from ._torch_private import forward_stack, sequence_number
+from .._arguments import Differentiable
+from .._graph import Graph
+from .._shared.graph import Edge, keep_grads, op_name
+from .._shared.torch_private import forward_stack, sequence_number
+from .._shared.undo import Undo
+from . import Diagnosis, Reason
 
 _STEP = (
     "It is piecewise constant, so its derivative is zero. Use a smooth stand-in or a "
@@ -117,7 +118,10 @@ def _flow(count: int) -> _Flow:
 def _located(node: Node) -> str:
     """The op's name, and the user's line that called it if anomaly mode recorded one."""
     where = f"`{op_name(node)}` ({node.name()})"
-    libraries = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+    libraries = (
+        os.path.dirname(torch.__file__) + os.sep,
+        os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    )
     frames = [f for f in forward_stack(node) if not any(folder in f for folder in libraries)]
     if not frames:
         return where
@@ -150,15 +154,17 @@ class Trace:
         def leave(node: Node, gradients: Sequence[Tensor | None], _: object) -> None:
             sent[node] = list(map(_measure, gradients))
 
-        def run(changes: Changes) -> None:
-            changes.protect_grads(leaves=bool(graph.custom_ops))
+        with Undo() as undo:
+            # A custom backward may call `backward()`, and so reach leaves outside the graph.
+            leaves = bool(graph.custom_nodes)
+            keep_grads(undo, lambda t: t.retains_grad or (leaves and t.requires_grad and t.is_leaf))
             if torch.is_anomaly_enabled():  # It would stop the pass at the first NaN.
                 checks_nan = torch.is_anomaly_check_nan_enabled()
-                changes.undo.append(partial(torch.set_anomaly_enabled, True, checks_nan))
+                undo.later(torch.set_anomaly_enabled, True, checks_nan)
                 torch.set_anomaly_enabled(False, checks_nan)
             for node in graph.above(edges):
-                changes.hook(node.register_prehook, partial(enter, node))
-                changes.hook(node.register_hook, partial(leave, node))
+                undo.hook(node.register_prehook, partial(enter, node))
+                undo.hook(node.register_hook, partial(leave, node))
             try:
                 self._gradients = torch.autograd.grad(
                     outputs,  # type: ignore[arg-type]
@@ -170,7 +176,6 @@ class Trace:
             except Exception as error:
                 self.error = error
 
-        with_changes(run)
         self.failed_at = next((node for node in received if node not in sent), None)
         ends = [y for y in outputs if isinstance(y, Tensor)], self._gradients
         forward, self._counts, *counts = _read(

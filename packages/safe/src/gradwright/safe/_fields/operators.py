@@ -6,19 +6,12 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ._arguments import as_list, check_tensor, input_list, input_names
-from ._graph import recording
-from ._passes import Pullback
-from ._points import (
-    Dims,
-    batch_of,
-    check_coordinates,
-    columns_of,
-    refuse_mixing,
-    warn_if_mixed,
-)
-from ._torch_private import in_transform
-from ._vanishing import finished, vet
+from .._arguments import as_list, check_tensor, input_list, input_names
+from .._gradients.passes import Pullback
+from .._shared.graph import recording
+from .independence import refuse_any_mixing, refuse_mixing
+from .points import Dims, batch_of, check_coordinates, columns_of
+from .vanishing import finished, require_dependence
 
 # On a CPU, batching more points times coordinates than this spills the cache and gets slower.
 _CPU_BATCH = 8192
@@ -122,15 +115,13 @@ def _apply(
     batched: bool,
 ) -> Tensor:
     """Check that `y` can be differentiated point by point, and apply the linear `operator`."""
-    vet(y, ["x"], [x], strict, stacklevel=3)
+    require_dependence(y, ["x"], [x], strict, stacklevel=3)
     with recording():
         # A backward pass from a complex `y` would give the derivative of its real part only.
         results = []
         for part in (y.real, y.imag) if y.is_complex() else (y,):
             field = _Field(part, x, batch, columns, batched)
-            field.pull_back.refuse_wrong_ops()
-            if not in_transform():
-                warn_if_mixed(field.pull_back, part, batch, stacklevel=3)
+            refuse_mixing(field.pull_back, part, batch)
             results.append(operator(field))
         result = torch.complex(*results) if y.is_complex() else results[0]
         return finished(result, y, x, create_graph)
@@ -153,8 +144,8 @@ def derivative(
 ) -> Tensor:
     """Return `d^order y / dx_i^order` at every point, for every coordinate `i`.
 
-    Each `y[n]` must depend on `x[n]` alone; `check_pointwise` tests that. A higher derivative that
-    vanishes identically comes back as zeros. The graph of `y` is kept.
+    Each `y[n]` must depend on `x[n]` alone. A higher derivative that vanishes identically comes
+    back as zeros. The graph of `y` is kept.
 
     Args:
         y: One real or complex value per point, `[N]` or `[N, 1]`.
@@ -169,13 +160,11 @@ def derivative(
         A tensor of the shape of `x`.
 
     Raises:
-        RuntimeError: If `x` is frozen, or is a fresh slice, view or cast of the tensor that was
-            used, with the text of `explain`.
+        RuntimeError: If the points are not independent. If `x` is frozen, or is a fresh slice,
+            view or cast of the tensor that was used, or `y` has no graph while grad mode is off.
 
     Warns:
-        DisconnectedGradientWarning: If `y` has a graph without `x` in it, or has none while grad
-            mode is off.
-        UserWarning: If the graph shows that the points are not independent.
+        DisconnectedGradientWarning: If `y` has a graph without `x` in it.
     """
     batch = batch_of(y, x, scalar=True)
     if not isinstance(order, int) or isinstance(order, bool):
@@ -372,10 +361,9 @@ def hvp(
             )
     if not inputs:
         return []
-    vet(y, names, inputs, strict, stacklevel=2)
+    require_dependence(y, names, inputs, strict, stacklevel=2)
     with recording():
         pull_back = Pullback([y], inputs)
-        pull_back.refuse_wrong_ops()
         gradients = pull_back([torch.ones_like(y)], create_graph=True)
         products = Pullback([g.to_dense() for g in gradients], inputs)(vectors, create_graph)
         return [finished(p, y, x, create_graph) for p, x in zip(products, inputs, strict=True)]
@@ -396,7 +384,7 @@ def check_pointwise(y: Tensor, x: Tensor) -> None:
 
     BatchNorm in training mode, attention across points and normalising by a batch statistic all
     break that. The check takes `2 log2(N)` backward passes, needs no tolerance and keeps the graph.
-    It tests first derivatives at these points, so call it once, on typical data.
+    It is stricter than the one that the derivatives make, and finds an influence however weak.
 
     Args:
         y: The values, `[N, ...]`.
@@ -412,9 +400,9 @@ def check_pointwise(y: Tensor, x: Tensor) -> None:
             "`y` and `x` must have the same number of points along their first dimension, got "
             f"shapes {tuple(y.shape)} and {tuple(x.shape)}"
         )
-    vet(y, ["x"], [x], strict=False, stacklevel=2)
+    require_dependence(y, ["x"], [x], strict=False, stacklevel=2)
     if x.numel() == 0 or len(x) == 1:
         return
     if not y.isfinite().all():  # A NaN in the backward pass would hide every leak.
         raise ValueError("`y` must be finite for the check to tell anything, got NaN or inf")
-    refuse_mixing(Pullback([y], [x]), y)
+    refuse_any_mixing(Pullback([y], [x]), y, y.shape[:1])

@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ._constants import DisconnectedGradientWarning, is_constant, vet_constants
-from ._diagnosis import Reason
-from ._graph import Graph, depends_on, edge_of, has_graph, notes_on, walk
-from ._structure import diagnose_structure
+from .._diagnosis import Reason
+from .._diagnosis.structure import diagnose_structure
+from .._gradients.constants import is_constant, refuse_lost_graphs
+from .._graph import Graph, depends_on, has_graph
+from .._shared.graph import edge_of, notes_on, walk
 
 _DERIVATIVE_OF = "gradwright.safe.derivative_of"
 _MAY_BE_ZERO = (Reason.NOT_IN_GRAPH, Reason.NO_GRAD, Reason.INFERENCE_MODE)
+
+
+class DisconnectedGradientWarning(UserWarning):
+    """A derivative is zero because the output was computed from other tensors than the input."""
 
 
 def _differentiated_edges(graph: Graph) -> set[tuple[Node | None, int]]:
     """The edges in the graphs of the tensors that the derivatives in `graph` were taken of."""
     edges: set[tuple[Node | None, int]] = set()
     seen: set[Node] = set()
-    nodes = graph.nodes
+    nodes = set(graph.nodes)
     while nodes:
         sources = [source for node in nodes for source in notes_on(node).get(_DERIVATIVE_OF, ())]
         nodes = set(walk(sources, stop_at=seen.__contains__))
@@ -28,7 +33,7 @@ def _differentiated_edges(graph: Graph) -> set[tuple[Node | None, int]]:
     return edges
 
 
-def vet(
+def require_dependence(
     y: Tensor, names: Sequence[str], inputs: Sequence[Tensor], strict: bool, stacklevel: int
 ) -> None:
     """Object unless the first derivative exists. Only after that is "no graph" a proof of zero."""
@@ -46,7 +51,7 @@ def vet(
     if errors:
         raise RuntimeError("\n".join(["there is no derivative for", *map(str, errors)]))
     if not has_graph(y):
-        vet_constants([y], stacklevel=stacklevel + 1)
+        refuse_lost_graphs([y])
     elif disconnected and not is_constant(y):
         warnings.warn(
             f"returning zeros; {problems[0]}",

@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-import torch
 from torch import Tensor
 
-from ._arguments import (
+from .._arguments import (
     Cotangents,
     Differentiable,
     Outputs,
@@ -18,13 +17,13 @@ from ._arguments import (
     needs_gradient,
     output_list,
 )
-from ._constants import is_constant, vet_constants, zeros_for
-from ._diagnosis import Reason
-from ._explain import diagnose
-from ._graph import Graph, has_graph, nodes_below
-from ._passes import Pullback, may_need_care
-from ._structure import diagnose_structure
-from ._torch_private import in_transform
+from .._diagnosis import Reason
+from .._diagnosis.explain import diagnose
+from .._diagnosis.structure import diagnose_structure
+from .._graph import Graph, has_graph
+from .._shared.torch_private import in_transform
+from .constants import is_constant, refuse_lost_graphs, zeros_for
+from .passes import Pullback
 
 Key = TypeVar("Key")
 
@@ -111,18 +110,14 @@ def grad(
         remove_no_grad_outputs: If False, an output that needs no gradient is an error.
         allow_unused: If False, a frozen or unused input is an error.
         strict: Make it an error if no input gets a gradient, because every output is constant.
-            Also check the hooks, and refuse ops whose first derivative torch gets wrong.
 
     Returns:
         One gradient or None per input: a list (also for a lone tensor), or a dict for a dict.
 
     Raises:
-        RuntimeError: For `strict` and `allow_unused=False`, with the text of `explain`; and when
-            a `torch.func` transform hides a graph.
-
-    Warns:
-        DisconnectedGradientWarning: If an output is dropped while grad mode is off, or inside a
-            transform. Elsewhere a detached output cannot be told from a true constant.
+        RuntimeError: For `strict` and `allow_unused=False`, with the text of `explain`. For an op
+            whose derivative torch gets wrong. For an output without a graph while grad mode is off
+            or a `torch.func` transform hides graphs; elsewhere that counts as a constant.
     """
     keys, values = input_list(inputs)
     outputs = output_list(outputs)
@@ -143,35 +138,15 @@ def grad(
                 f"`outputs[{first}]` does not require grad, and remove_no_grad_outputs is False"
             )
         if values and (live or (allow_unused and not strict)):
-            vet_constants([y for y in outputs if not has_graph(y)], stacklevel=2)
+            refuse_lost_graphs([y for y in outputs if not has_graph(y)])
 
     wanted = list(filter(needs_gradient, values))
     gradients: list[Tensor | None]
     if live and wanted:
         given = None if grad_outputs is None else live_cotangents
-        found: Sequence[Tensor | None]
-        if strict or (create_graph and any(map(may_need_care, map(type, nodes_below(live))))):
-            pull_back = Pullback(live, wanted)
-            if strict:
-                pull_back.refuse_wrong_ops()
-            found = pull_back.gradients(given, create_graph, retain_graph, is_grads_batched)
-        else:
-            found = torch.autograd.grad(
-                # torch's argument handling is quickest for bare tensors.
-                live[0] if len(live) == 1 else live,
-                wanted[0] if len(wanted) == 1 else wanted,
-                given,
-                retain_graph,
-                create_graph,
-                only_inputs,
-                True,
-                is_grads_batched,
-            )
-        if len(wanted) == len(values):
-            gradients = list(found)
-        else:
-            remaining = iter(found)
-            gradients = [next(remaining) if needs_gradient(value) else None for value in values]
+        pull_back = Pullback(live, wanted)
+        found = iter(pull_back.gradients(given, create_graph, retain_graph, is_grads_batched))
+        gradients = [next(found) if needs_gradient(value) else None for value in values]
     else:
         check_cotangent_shapes(outputs, cotangents, batch)
         gradients = [None] * len(values)

@@ -4,44 +4,30 @@ Such a gradient is right, but torch takes the part for a constant, so its deriva
 For y = x³, a backward that returns `g * 3 * x.detach() ** 2` makes the second derivative 0.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from enum import IntFlag, auto
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
-from ._cleanup import Changes
-from ._faulty import Gradients
-from ._graph import hides_op, is_custom, notes_on, op_name, walk
-from ._torch_private import (
-    in_function_forward,
-    leaves_of,
-    pop_mode,
-    private_values,
-    results_of,
-    running_node,
-    without_overrides,
-)
+from .._shared import torch_private as private
+from .._shared.graph import hides_op, is_custom, keep_grads, op_name, walk
+from .._shared.nests import leaves
+from .._shared.ops.formulas import Gradients
+from .._shared.undo import Undo
+from .stored import Stored, is_inexact, is_tracked
 
-# What is known about a floating-point tensor, as bits. A cotangent or a constant has neither.
-_FROM_FORWARD = 1  # It depends on a value of the forward pass.
-_CUT = 2  # Its graph lacks something that it depends on.
-
-# What once_differentiable and torch.compile put behind a gradient. These nodes raise when they run,
-# but need not lead to the inputs, and then a second pass skips them.
-_DEAD_ENDS = ("torch::autograd::Error", "CompiledFunctionBackwardBackward")
 _LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "__dlpack__"}
 _LOCALLY_CONSTANT = {
-    *("sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside", "zero_"),
+    *("sign", "sgn", "round", "floor", "ceil", "trunc", "heaviside"),
     *("new", "new_zeros", "new_ones", "new_empty", "new_full"),
 }
 _READ_FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
-
-_STORED_NOTE = "gradwright.safe.stored"
 
 _NO_GRAPH = (
     "`{op}` has no second derivative: its backward is once_differentiable, leaves torch or "
@@ -49,10 +35,10 @@ _NO_GRAPH = (
     "torch ops on the saved inputs and outputs, returning None for a gradient that is zero."
 )
 _STORED = (
-    "`{op}` {verdict} second derivative: its backward uses a value that its forward stored, which "
-    "has no graph, so the result would silently lack its terms. Save the inputs or outputs, and "
-    "compute the value from them in the backward. Store a mask as bool, and keep a reference of "
-    "your own to a true constant."
+    "`{op}` has no second derivative: its backward uses a value that its forward stored, which "
+    "has no graph and is not shown to be constant, so the result could silently lack its terms. "
+    "Save the inputs or outputs, and compute the value from them in the backward. Store a mask "
+    "as bool."
 )
 _COMPILED = (
     "torch.compile has no second derivative (double backward), and the result would silently lack "
@@ -65,48 +51,37 @@ _HOOK = (
 )
 
 
-@dataclass(frozen=True)
-class Fault:
-    """Why a gradient must not be differentiated. One that is not `certain` is only a warning."""
+class Fault(NamedTuple):
+    """Why a gradient must not be differentiated, unless a check that can wait clears it."""
 
     message: str
-    certain: bool = True
+    is_cleared: Callable[[], bool] = lambda: False
 
 
-def _is_inexact(value: object) -> bool:
-    """Whether `value` is a floating-point or complex tensor or array."""
-    if isinstance(value, Tensor):
-        return value.is_floating_point() or value.is_complex()
-    return getattr(getattr(value, "dtype", None), "kind", None) in ("f", "c")
+class _Mark(IntFlag):
+    """What a floating-point tensor depends on. A cotangent or a constant has no mark."""
 
+    NONE = 0
+    FORWARD = auto()  # a value of the forward pass
+    CUT = auto()  # something that its graph lacks
+    STORED = auto()  # a value that the forward stored, and that has no graph
+    # The same two, by way of another Function, whose own backward may account for them.
+    HANDED_CUT = auto()
+    HANDED_STORED = auto()
 
-def _stored_fault(node: Node) -> Fault | None:
-    """What it would mean if the backward of `node` used a value that is not on the graph."""
-    if hides_op(node):
-        return Fault(_STORED.format(op=op_name(node), verdict="may have a wrong"), certain=False)
-    stored = [
-        value
-        for value in private_values(node)
-        if _is_inexact(value) and not getattr(value, "requires_grad", False)
-    ]
-    if not stored:
-        return None
-    # A constant argument that nobody else holds looks the same as a value that forward computed.
-    # But a Function that returns one number, a loss, most likely stored its own gradient.
-    is_loss = not results_of(node)[0].shape
-    may_be_argument = not is_loss and any(child is None for child, _ in node.next_functions)
-    certain = not may_be_argument and not all(map(_is_mask, stored))
-    verdict = "has no" if certain else "may have a wrong"
-    return Fault(_STORED.format(op=op_name(node), verdict=verdict), certain)
-
-
-def _is_mask(value: Any) -> bool:
-    return bool(((value == 0) | (value == 1)).all())
+    def handed_over(self) -> "_Mark":
+        return _Mark(
+            self & (_Mark.HANDED_CUT | _Mark.HANDED_STORED)
+            | (_Mark.HANDED_CUT if self & _Mark.CUT else 0)
+            | (_Mark.HANDED_STORED if self & _Mark.STORED else 0)
+        )
 
 
 def _is_differentiable(gradient: Tensor) -> bool:
+    # once_differentiable leaves a node that raises when it runs. But that need not lead to the
+    # inputs, and then a second pass skips it.
     source = gradient.grad_fn
-    return gradient.requires_grad and not (source and source.name() in _DEAD_ENDS)
+    return gradient.requires_grad and not (source and source.name() == "torch::autograd::Error")
 
 
 def _delegates(node: Node, sent: Sequence[Tensor], cotangents: Gradients) -> bool:
@@ -117,65 +92,70 @@ def _delegates(node: Node, sent: Sequence[Tensor], cotangents: Gradients) -> boo
     """
     forward = {node, *(child for child, _ in node.next_functions if child is not None)}
     is_old = {*forward, *(c.grad_fn for c in cotangents if c is not None)}.__contains__
-    made = list(walk((g.grad_fn for g in sent if g.grad_fn is not None), stop_at=is_old))
-    feeding = list(walk(filter(is_custom, made), stop_at=is_old))
+    made = walk([g.grad_fn for g in sent], stop_at=is_old)
+    feeding = walk([other for other in made if is_custom(other)], stop_at=is_old)
     return any(child in forward for other in feeding for child, _ in other.next_functions)
 
 
-def _tracked(cotangents: Gradients) -> Gradients:
-    # A copy, because a backward may change its cotangent in place, which a leaf would refuse.
-    return tuple(
-        c if c is None or c.requires_grad else c.detach().requires_grad_().clone()
-        for c in cotangents
-    )
+def _no_graph(node: Node) -> Fault:
+    return Fault(_COMPILED if private.is_compiled(node) else _NO_GRAPH.format(op=op_name(node)))
 
 
 class Watch(TorchFunctionMode):
     """Follows the torch calls that custom backwards and hooks make during one pass.
 
-    Built-in nodes make none, so they cost nothing. `faults` lists what was found, and `saw_calls`
-    says whether any such code ran.
+    Built-in nodes make none, so they cost nothing.
+
+    Attributes:
+        faults: What was found.
+        saw_calls: Whether any such code ran.
+        hooked: The nodes at which a hook took a value off the graph, if only to log it.
     """
 
-    def __init__(self, changes: Changes) -> None:
+    def __init__(self, undo: Undo) -> None:
         super().__init__()
         self.faults: list[Fault] = []
         self.saw_calls = False
-        self._changes = changes
-        self._caller = running_node()
-        self._grads_protected = False
-        self._marks: dict[int, tuple[Tensor, int]] = {}  # Holding a tensor keeps its id unique.
-        self._inside: set[Node | None] = set()  # The custom nodes whose backward is running.
-        # For a custom node that may bring in values from outside the graph, what that would mean.
-        self._outside: dict[Node | None, Fault] = {}
-        self._left_torch: dict[Node, Fault] = {}  # Those that took a forward value out of torch.
-        self._hooked: set[Node] = set()
-        changes.undo.append(partial(pop_mode, self))
+        self.hooked: set[Node] = set()
+        self._undo = undo
+        self._caller = private.running_node()
+        self._dispatch_modes = private.dispatch_mode_count()  # One that is at work is not counted.
+        self._grads_kept = False
+        # Marks by tensor, and by the memory that an op wrote to, which all aliases share. Holding
+        # the tensor keeps the key unique.
+        self._marks: dict[int, tuple[Tensor, _Mark]] = {}
+        self._written: dict[int, tuple[Tensor, _Mark]] = {}
+        self._inside: set[Node] = set()  # The custom nodes whose backward is running.
+        self._stored: dict[Node, Stored] = {}
+        # For each node, the marks of what it took out of torch, and so out of sight.
+        self._exported: dict[Node, _Mark] = defaultdict(lambda: _Mark.NONE)
 
     def follow(self, node: Node, relevant: Sequence[int]) -> None:
         """Check the gradients that the custom `node` sends along its `relevant` edges."""
-        notes = notes_on(node)
-        if _STORED_NOTE not in notes:  # After a pass, its graph refers to the stored values too.
-            notes[_STORED_NOTE] = _stored_fault(node)
-        if fault := notes[_STORED_NOTE]:
-            self._outside[node] = fault
-        self._changes.hook(node.register_prehook, partial(self._before, node))
-        self._changes.hook(node.register_hook, partial(self._after, node, relevant))
+        if not hides_op(node) and not private.is_compiled(node):
+            self._stored[node] = Stored(node)
+        self._undo.hook(node.register_prehook, partial(self._before, node))
+        self._undo.hook(node.register_hook, partial(self._after, node, relevant))
 
-    def check_hooked(self, name: str, gradients: Gradients) -> None:
-        """Note if one of `gradients`, which have passed the hooks at `name`, was cut there."""
-        if any(map(self._is_cut, gradients)):
-            self.faults.append(Fault(_HOOK.format(op=name)))
-
-    def _is_cut(self, tensor: Tensor | None) -> bool:
-        return bool(self._marks.get(id(tensor), (None, 0))[1] & _CUT)
+    def check_hooked(self, node: Node, gradients: Gradients, *_: object) -> None:
+        """Note if one of `gradients`, which have passed hooks of `node`, was cut there."""
+        with private.without_overrides():
+            for gradient in (g for g in gradients if g is not None):
+                came_back = node in self._exported and not is_tracked(gradient)
+                if came_back or self._mark_of(gradient, _Mark.NONE) & _Mark.CUT:
+                    self.faults.append(Fault(_HOOK.format(op=op_name(node))))
 
     def _before(self, node: Node, cotangents: Gradients) -> Gradients:
-        with without_overrides():
-            self.check_hooked(op_name(node), cotangents)
-            cotangents = _tracked(cotangents)
-        self._marks.update((id(c), (c, 0)) for c in cotangents if c is not None)
+        self.check_hooked(node, cotangents)
+        self._exported.pop(node, None)
         self._inside.add(node)
+        with private.without_overrides():
+            # A copy, because a backward may change its cotangent in place, which a leaf refuses.
+            cotangents = tuple(
+                c if c is None or c.requires_grad else private.as_tracked(c).clone()
+                for c in cotangents
+            )
+            self._set_marks([c for c in cotangents if c is not None], _Mark.NONE)
         return cotangents
 
     def _after(
@@ -183,72 +163,124 @@ class Watch(TorchFunctionMode):
     ) -> None:
         self._inside.discard(node)
         sent = [g for i in relevant if (g := gradients[i]) is not None]
-        fault = self._left_torch.pop(node, None)
-        if any(map(self._is_cut, sent)):
-            fault = fault or self._outside.get(node) or self._no_graph(node)
-        with without_overrides():
+        mark = self._exported.pop(node, _Mark.NONE)
+        with private.without_overrides():
+            for gradient in sent:
+                mark |= self._mark_of(gradient, _Mark.NONE)
             # A gradient is linear in the cotangent, so it must have a graph when that has one.
             is_due = not hides_op(node) and any(c is not None for c in cotangents)
-            if is_due and not all(map(_is_differentiable, sent)):
-                self.faults.append(self._no_graph(node))
-            elif fault and not _delegates(node, sent, cotangents):
-                self.faults.append(fault)
-        for gradient in gradients:
-            self._marks.pop(id(gradient), None)  # From here on, a cut is a hook's doing.
+            if private.is_compiled(node) or (is_due and not all(map(_is_differentiable, sent))):
+                mark |= _Mark.CUT
+            if mark.handed_over() and _delegates(node, sent, cotangents):
+                mark &= _Mark.CUT | _Mark.STORED
+        self._report(node, mark)
+        if not self._inside:  # From here on, a cut is a hook's doing.
+            self._marks.clear()
+            self._written.clear()
 
-    def _no_graph(self, node: Node) -> Fault:
-        op = op_name(node)
-        return Fault(_COMPILED if op == "CompiledFunction" else _NO_GRAPH.format(op=op))
+    def _report(self, node: Node, mark: _Mark) -> None:
+        if mark.handed_over() & _Mark.HANDED_CUT:
+            self.faults.append(_no_graph(node))
+        elif mark.handed_over():
+            fault = Fault(_STORED.format(op=op_name(node)))
+            if stored := self._stored.get(node):
+                fault = fault._replace(is_cleared=cache(stored.is_constant))
+            self.faults.append(fault)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        node = running_node()
+        node, kwargs = private.running_node(), kwargs or {}
         if node is None or node is self._caller:  # `torch.autograd.grad` checks its arguments.
-            return func(*args, **(kwargs or {}))
+            return func(*args, **kwargs)
+        if private.below_autograd() or private.dispatch_mode_count() < self._dispatch_modes:
+            return func(*args, **kwargs)
         self.saw_calls = True
-        if func in (Tensor.backward, torch.autograd.backward) and not self._grads_protected:
-            self._grads_protected = True
-            self._changes.protect_grads(leaves=True)
-        result = func(*args, **(kwargs or {}))
+        if func in (Tensor.backward, torch.autograd.backward) and not self._grads_kept:
+            self._grads_kept = True
+            keep_grads(self._undo, lambda t: t.retains_grad or (t.requires_grad and t.is_leaf))
+        if private.in_recomputation():
+            return func(*args, **kwargs)
+
         name = getattr(func, "__name__", "")
-        if name not in _LOCALLY_CONSTANT and not name.endswith("_like"):
-            read = args[1:] if name == "new_tensor" else (args, kwargs)
-            operands = leaves_of(args[0] if name in _READ_FIRST_ONLY else read)
-            results = leaves_of(args[0] if name == "__setitem__" else result)
-            with without_overrides():
-                self._record(node, name, list(filter(_is_inexact, operands)), results)
+        read = args[1:] if name == "new_tensor" else (args, kwargs)
+        with private.without_overrides():
+            operands = [*filter(is_inexact, leaves(args[0] if name in _READ_FIRST_ONLY else read))]
+            versions = [(t, private.version_of(t)) for t in operands if isinstance(t, Tensor)]
+            was_tracked = any(map(is_tracked, operands))
+            mark = self._mark_of_operands(node, operands)
+        result = func(*args, **kwargs)
+        with private.without_overrides():
+            written = [t for t, version in versions if private.version_of(t) != version]
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                written, mark = [args[0]], mark | _Mark.CUT
+            made = [t for t in leaves(result) if isinstance(t, Tensor) and is_inexact(t)]
+            if name in _LOCALLY_CONSTANT or name.endswith("_like"):
+                self._set_marks(made, _Mark.NONE)
+            elif name in _LEAVE_TORCH and operands:
+                self._note_export(node, mark, was_tracked)
+            elif made or written:
+                self._note_results(node, made, written, mark, was_tracked)
         return result
 
-    def _record(self, node: Node, name: str, operands: list[Any], results: list[Any]) -> None:
-        # A Function that the backward applies answers for its own derivative.
-        checked = not in_function_forward()
-        from_outside = _FROM_FORWARD | _CUT if checked and node in self._outside else 0
-        tracked = [getattr(operand, "requires_grad", False) for operand in operands]
-        mark = 0
-        for operand, is_tracked in zip(operands, tracked, strict=True):
-            unseen = _FROM_FORWARD if is_tracked else from_outside
-            mark |= self._marks.get(id(operand), (None, unseen))[1]
+    def _mark_of_operands(self, node: Node, operands: list[Any]) -> _Mark:
+        stored, mark = self._stored.get(node), _Mark.NONE
+        for operand in operands:
+            if is_tracked(operand):
+                is_suspect = stored and any(operand is value for value in stored.suspects)
+                unseen = _Mark.STORED if is_suspect else _Mark.FORWARD
+            elif stored.suspects if stored else hides_op(node) and node in self._inside:
+                unseen = _Mark.STORED
+            else:
+                unseen = _Mark.NONE
+            if node in self._exported and not is_tracked(operand):
+                unseen |= _Mark.CUT  # What left torch may be coming back.
+            mark |= self._mark_of(operand, unseen)
+        return mark
 
-        if checked and name in _LEAVE_TORCH and node in self._inside:
-            if mark & _FROM_FORWARD:
-                was_stored = mark & _CUT and self._outside.get(node)
-                self._left_torch.setdefault(node, was_stored or self._no_graph(node))
-            elif operands:  # A cotangent may only be logged, or it may come back as an array.
-                self._outside.setdefault(node, self._no_graph(node))
-        tensors = [t for t in results if isinstance(t, Tensor) and _is_inexact(t)]
-        recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
-        if cuts := checked and tensors and any(tracked) and not recorded:
-            mark |= _CUT
-        if checked or mark & _CUT:
-            self._marks.update((id(t), (t, mark)) for t in tensors)
+    def _mark_of(self, value: Any, unseen: _Mark) -> _Mark:
+        if not isinstance(value, Tensor):
+            return unseen
+        plain = private.layers_of(value)[-1]
+        mark = self._marks.get(id(plain), (None, unseen))[1]
+        mark |= self._written.get(private.memory_of(plain), (None, _Mark.NONE))[1]
+        return mark | _Mark.CUT if mark & _Mark.FORWARD and not is_tracked(value) else mark
 
-        if tensors and mark & _CUT:
-            if node in self._inside:
-                # A Function that works in place on a view has its result copied out of sight.
-                if hides_op(node):
-                    self.faults.append(self._no_graph(node) if cuts else self._outside[node])
-            elif node not in self._hooked:
-                # A tensor's hooks run before its node's, so this one sees what they return.
-                self._hooked.add(node)
-                self._changes.hook(node.register_prehook, partial(self.check_hooked, op_name(node)))
+    def _set_marks(self, tensors: list[Tensor], mark: _Mark) -> None:
+        for tensor in tensors:
+            plain = private.layers_of(tensor)[-1]
+            self._marks[id(plain)] = plain, mark
+
+    def _note_export(self, node: Node, mark: _Mark, was_tracked: bool) -> None:
+        if private.in_function_forward():
+            if mark.handed_over():
+                self._exported[node] |= mark.handed_over()
+        elif node in self._inside:
+            # A cotangent may only be logged. A forward value may come back as a Python number.
+            lost = mark | _Mark.CUT if mark & _Mark.FORWARD else mark & ~_Mark.CUT
+            self._exported[node] |= lost.handed_over()
+        elif was_tracked or mark & _Mark.CUT:
+            self._exported[node] |= _Mark.NONE
+            self._check_hooks_of(node)
+
+    def _note_results(
+        self, node: Node, made: list[Tensor], written: list[Tensor], mark: _Mark, was_tracked: bool
+    ) -> None:
+        if private.in_function_forward():  # That Function answers for its own derivative.
+            mark = mark.handed_over()
+        elif was_tracked and not (torch.is_grad_enabled() and any(map(is_tracked, made + written))):
+            mark |= _Mark.CUT
+        self._set_marks(made + written, mark)
+        for plain in (private.layers_of(tensor)[-1] for tensor in written):
+            self._written[private.memory_of(plain)] = plain, mark
+        if node not in self._inside:
+            if mark & _Mark.CUT:
+                self._check_hooks_of(node)
+        elif hides_op(node):  # In place on a view, a Function's result is copied out of sight.
+            self._report(node, mark & (_Mark.CUT | _Mark.STORED))
+
+    def _check_hooks_of(self, node: Node) -> None:
+        if node not in self.hooked:
+            self.hooked.add(node)
+            # A tensor's hooks run before its node's, so this one sees what they return.
+            self._undo.hook(node.register_prehook, partial(self.check_hooked, node))

@@ -1,8 +1,8 @@
 """Backward passes whose results can be differentiated again, or raise if they are."""
 
-import warnings
+import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -11,12 +11,15 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from ._arguments import Differentiable
-from ._cleanup import Changes, with_changes
-from ._faulty import MENDED, REFUSED, Gradients, refuse_if_wrong, replace_gradients
-from ._graph import Graph, edge_of, has_graph, hides_op, is_custom, nodes_below
-from ._off_graph import Fault, Watch
-from ._torch_private import in_transform, is_zeroth_power
+from .._arguments import Differentiable
+from .._graph import Graph, has_graph, nodes_below
+from .._shared import torch_private as private
+from .._shared.graph import edge_of, hides_op, is_custom
+from .._shared.nests import leaves
+from .._shared.ops.correct import correct, may_be_wrong
+from .._shared.ops.formulas import Gradients
+from .._shared.undo import Undo, interruptible
+from .off_graph import Fault, Watch
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
 # Not Sgn, ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph,
@@ -32,40 +35,59 @@ _BATCHABLE = frozenset(
 )
 
 
+_FREED = (
+    "there is no second derivative: the first backward pass freed the model's weights, as FSDP "
+    "does when it shards them again. Use DistributedDataParallel for a loss on derivatives, or "
+    "pass create_graph=False."
+)
+
+
 @lru_cache(maxsize=1024)
-def may_need_care(node_type: type) -> bool:
-    """Whether a gradient that passes such a node may have wrong derivatives."""
-    name = node_type.__name__
-    # C++ Functions have the type CppFunction, and CopySlices may wrap a custom node.
-    is_foreign = issubclass(node_type, BackwardCFunction) or name in ("CppFunction", "CopySlices")
-    return is_foreign or name in MENDED or name in REFUSED
+def _may_need_care(node_type: type) -> bool:
+    """Whether a gradient that passes such a node may be wrong, or have wrong derivatives."""
+    name = node_type.__name__  # C++ Functions have the type CppFunction.
+    return issubclass(node_type, BackwardCFunction) or name == "CppFunction" or may_be_wrong(name)
 
 
 @lru_cache(maxsize=1024)
 def _is_batchable(node_type: type) -> bool:
     op = node_type.__name__.rstrip("0123456789").removesuffix("Backward")
-    return op in _BATCHABLE and not may_need_care(node_type)
+    return op in _BATCHABLE and not _may_need_care(node_type)
+
+
+def _is_zeroth_power(node: Node) -> bool:
+    return type(node).__name__ == "PowBackward0" and private.saved(node, "exponent") == 0
+
+
+def _holds_freed_memory(node: Node) -> bool:
+    """Whether the node's leaf or a tensor that it saved has lost its memory. Reading it crashes."""
+    held = [getattr(node, "variable", None), *(slot.data for slot in private.saved_slots(node))]
+    return any(isinstance(t, Tensor) and private.is_freed(t) for t in leaves(held))
 
 
 class _Guarded(torch.autograd.Function):
-    """Passes a gradient on, tied to all that `outputs` depends on. Its backward reports `fault`."""
+    """Passes a gradient on, tied to all that `ties` depend on. Its backward raises for a fault."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(gradient: Tensor, fault: Fault, *outputs: Tensor) -> Tensor:
+    def forward(gradient: Tensor, check: Callable[[], None], *ties: Tensor) -> Tensor:
         return gradient.clone()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.fault = inputs[1]
+        ctx.check = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Gradients:
-        if ctx.fault.certain:
-            raise RuntimeError(ctx.fault.message)
-        warnings.warn(ctx.fault.message, stacklevel=1)
+        ctx.check()
         return cotangent, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _raise_unless_cleared(faults: Sequence[Fault]) -> None:
+    for fault in faults:
+        if not fault.is_cleared():
+            raise RuntimeError(fault.message)
 
 
 def _as_edge(value: Differentiable) -> Differentiable:
@@ -91,6 +113,7 @@ class Pullback:
         self._inputs = inputs
         self._source = source
         self._ran_python = False
+        self._hooked: set[Node] = set()  # Nodes with a hook that may return a detached gradient.
         # Batchable built-in ops have batchable built-in derivatives, so that walk can be saved.
         self._batchable: bool = source is not None and source._batchable
         self.nodes = [] if self._batchable else nodes_below(self._outputs)
@@ -98,25 +121,19 @@ class Pullback:
         if source is None:
             # Like Sgn, a zeroth power drops its cotangent.
             self._batchable = all(map(_is_batchable, node_types)) and not any(
-                map(is_zeroth_power, self.nodes)
+                map(_is_zeroth_power, self.nodes)
             )
-        careful = set(filter(may_need_care, node_types))
+        careful = set(filter(_may_need_care, node_types))
         self._careful = [node for node in self.nodes if type(node) in careful] if careful else []
 
-    def refuse_wrong_ops(self) -> None:
-        """Raise if the graph has an op whose first derivative torch gets wrong."""
-        for node in self._careful:
-            if type(node).__name__ in REFUSED:
-                refuse_if_wrong(node)
-
     @cached_property
-    def on_path(self) -> set[Node]:
-        """The nodes that a pass runs."""
+    def on_path(self) -> dict[Node, list[int]]:
+        """The nodes that a pass runs, each with the indices of its edges that lead to an input."""
         return Graph(self._outputs).above(edge for x in self._inputs if (edge := edge_of(x)))
 
     def can_batch(self) -> bool:
         """Whether a pass may run under vmap. Finding out can take a pass of its own."""
-        if in_transform() or not self._batchable:
+        if private.in_transform() or not self._batchable:
             return False
         # The nodes that `source` added are out of the user's reach, and its graph is the smaller.
         return not (self._source or self)._keeps_gradients
@@ -150,6 +167,7 @@ class Pullback:
             for x, gradient in zip(self._inputs, gradients, strict=True)
         ]
 
+    @interruptible
     def gradients(
         self,
         cotangents: Gradients | None,
@@ -158,63 +176,72 @@ class Pullback:
         is_grads_batched: bool = False,
     ) -> Gradients:
         """`torch.autograd.grad`, with one cotangent for each output that has a graph."""
-
-        def backward(outputs: Any, inputs: Any) -> Gradients:
-            # A device's thread would hold on to the cotangents for a while, and number the new
-            # nodes apart from the old, so that a later pass would not take them first.
-            with torch.autograd.set_multithreading_enabled(False):
-                gradients: Gradients = torch.autograd.grad(
-                    outputs,
-                    inputs,
-                    cotangents,
-                    retain_graph,
-                    create_graph,
-                    allow_unused=True,
-                    is_grads_batched=is_grads_batched,
-                )
+        careful = [node for node in self._careful if node in self.on_path]
+        backward = partial(self._backward, careful, create_graph)
+        if not create_graph:
+            return backward(cotangents, retain_graph, is_grads_batched, watched=bool(careful))[0]
+        if is_grads_batched:  # Batched tensors hide their graph, so one row alone is watched.
+            assert cotangents is not None
+            row = [None if c is None else c[:1].sum(0) for c in cotangents]
+            _, faults = backward(row, True, False, watched=True)
+            gradients, _ = backward(cotangents, retain_graph, True, watched=False)
+        else:
+            source = self._source
+            is_plain = source is not None and self._batchable and not source._ran_python
+            gradients, faults = backward(cotangents, retain_graph, False, watched=not is_plain)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            with private.without_overrides():
+                if any(map(_holds_freed_memory, self.nodes)):
+                    faults.insert(0, Fault(_FREED))
+        if not faults:
             return gradients
+        check = partial(_raise_unless_cleared, faults)
+        ties = [t for t in (*self._outputs, *self._inputs) if isinstance(t, Tensor)]
+        return [None if g is None else _Guarded.apply(g, check, *ties) for g in gradients]  # type: ignore[no-untyped-call]
 
-        if self._source is not None and self._batchable and not self._source._ran_python:
-            return backward(self._outputs, self._inputs)  # The source's pass met no hook here.
-        # Under a transform, `requires_grad` does not say what has a graph.
-        watched = (create_graph or self._careful) and not (is_grads_batched or in_transform())
-
-        def run(changes: Changes) -> Gradients:
-            watch = Watch(changes) if watched else None
-            if create_graph:
-                self._prepare(changes, watch)
-            if watch is None:
-                return backward(self._outputs, self._inputs)
+    def _backward(
+        self,
+        careful: Sequence[Node],
+        create_graph: bool,
+        cotangents: Gradients | None,
+        retain_graph: bool | None,
+        is_grads_batched: bool,
+        *,
+        watched: bool,
+    ) -> tuple[Gradients, list[Fault]]:
+        """One pass, and the reasons that it found why its gradients have no derivative."""
+        run = partial(
+            torch.autograd.grad,
+            grad_outputs=cotangents,
+            retain_graph=retain_graph,
+            create_graph=create_graph,
+            allow_unused=True,
+            is_grads_batched=is_grads_batched,
+        )
+        # A device's thread would hold on to the cotangents for a while, and number the new nodes
+        # apart from the old, so that a later pass would not take them first.
+        with Undo() as undo, torch.autograd.set_multithreading_enabled(False):
+            correct(careful, undo, math.inf if create_graph else 1)
+            if not watched:
+                return run(self._outputs, self._inputs), []
+            watch = Watch(undo)
+            for node in careful if create_graph else ():
+                if is_custom(node) or hides_op(node):
+                    watch.follow(node, self.on_path[node])
+            for node in self._hooked:
+                undo.hook(node.register_hook, partial(watch.check_hooked, node))
             # Given tensors, `grad` would itself go to the mode, which is off while it handles that.
             outputs, inputs = list(map(_as_edge, self._outputs)), list(map(_as_edge, self._inputs))
             with watch:
-                gradients = backward(outputs, inputs)
-            self._ran_python |= watch.saw_calls
-            watch.check_hooked("an input", gradients)
-            return self._guarded(gradients, watch.faults) if create_graph else gradients
-
-        return with_changes(run)
-
-    def _prepare(self, changes: Changes, watch: Watch | None) -> None:
-        """Hook the nodes that need it. Saved tensors are read here, as a checkpoint lets a pass
-        read each only once.
-        """
-        if not self._careful:
-            return
-        targets = set(map(edge_of, self._inputs))
-        for node in self.on_path.intersection(self._careful):
-            if (mend := MENDED.get(type(node).__name__)) and (backward := mend(node)):
-                changes.hook(node.register_hook, partial(replace_gradients, backward))
-            elif watch is not None and (is_custom(node) or hides_op(node)):
-                edges = enumerate(node.next_functions)
-                watch.follow(node, [i for i, e in edges if e[0] in self.on_path or e in targets])
-
-    def _guarded(self, gradients: Gradients, faults: Sequence[Fault]) -> Gradients:
-        if not faults:
-            return gradients
-        fault = max(faults, key=lambda fault: fault.certain)
-        ties = [t for t in (*self._outputs, *self._inputs) if isinstance(t, Tensor)]
-        return [
-            None if g is None else _Guarded.apply(g, fault, *ties)  # type: ignore[no-untyped-call]
-            for g in gradients
-        ]
+                gradients: Gradients = run(outputs, inputs)
+        self._ran_python |= watch.saw_calls
+        if not (create_graph and watch.hooked):
+            return gradients, watch.faults
+        for edge, gradient in zip(map(edge_of, self._inputs), gradients, strict=True):
+            if edge is not None:
+                watch.check_hooked(edge[0], [gradient])
+        # What a node's own hook returns shows only to a hook that was there before the node ran.
+        if unchecked := set(filter(private.has_hooks, watch.hooked - self._hooked)):
+            self._hooked |= unchecked
+            return self._backward(careful, True, cotangents, retain_graph, False, watched=True)
+        return gradients, watch.faults

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ._arguments import check_tensor
-from ._torch_private import in_transform, is_batched
+from .._arguments import check_tensor
+from .._shared.torch_private import in_transform, is_batched
 
 Branch = Callable[[Tensor], Tensor | float]
 

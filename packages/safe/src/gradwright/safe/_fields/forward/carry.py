@@ -11,14 +11,23 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._cleanup import Changes, with_changes
-from .._derivatives import jacobian, laplacian
-from .._graph import keep_freeable, recording, walk
-from .._passes import Pullback
-from .._points import Dims, check_coordinates, columns_of, refuse_mixing
-from .._torch_private import pop_mode, recording_context, version_of
+from ..._gradients.passes import Pullback
+from ..._shared import torch_private as private
+from ..._shared.graph import keep_freeable, recording, walk
+from ..._shared.ops.table import DETACHED
+from ..._shared.torch_private import version_of
+from ..._shared.undo import Undo, interruptible
+from ..independence import refuse_mixing
+from ..operators import jacobian, laplacian
+from ..points import Dims, check_coordinates, columns_of
 from .jet import Jet, NotCovered
 from .rules import FORMULAS, OUT_OF_PLACE, RULES, Op
+
+
+def recording_context() -> tuple[object, ...]:
+    """Changes under `no_grad`, and inside a Function's forward, a checkpoint or a transform."""
+    hooks, level = private.saved_tensor_hooks(), private.functorch.maybe_current_level()
+    return torch.is_grad_enabled(), private.forward_mode_allowed(), hooks, level
 
 
 class _Carrier(TorchFunctionMode):
@@ -38,6 +47,7 @@ class _Carrier(TorchFunctionMode):
         self._jets: Any = WeakIdKeyDictionary()
         self.constant: set[Node] = set()  # Nodes that are known not to lead to the points.
         self._gave_up = False
+        self.ran_without_graph = False
         self._keep(start.value, start)
 
     def _keep(self, tensor: Tensor, jet: Jet) -> None:
@@ -69,6 +79,12 @@ class _Carrier(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
+        if func in DETACHED and any(getattr(u, "requires_grad", False) for u in args):
+            raise RuntimeError(
+                f"torch has no derivative of `{func.__name__}`, and takes its result for a "
+                "constant. Write it in plain ops, or give it a backward in a custom Function."
+            )
+        self.ran_without_graph |= not torch.is_grad_enabled()
         op = OUT_OF_PLACE.get(func, func)
         has_entry = op in RULES or op in FORMULAS
         # Inside a Function, a checkpoint or a transform, extra ops would not be recorded as usual.
@@ -90,8 +106,7 @@ class _Carrier(TorchFunctionMode):
                     return FORMULAS[op](*args, **options)
             return func(*args, **kwargs)
         if in_place:  # The rule needs the values from before.
-            before = args[0].clone()
-            operands = [_with_value(u, args[0], before) for u in operands]
+            operands = [_copy_if_alias(u, args[0]) for u in operands]
         result = func(*args, **kwargs)
         self._apply(partial(RULES[op], op, result, *operands, **named), result)
         return result
@@ -116,12 +131,14 @@ def _has_jet(operand: object) -> bool:
     return isinstance(operand, list | tuple) and any(map(_has_jet, operand))
 
 
-def _with_value(operand: Any, old: Tensor, new: Tensor) -> Any:
-    if isinstance(operand, Jet) and operand.value is old:
-        return operand._replace(value=new)
-    return new if operand is old else operand
+def _copy_if_alias(operand: Any, target: Tensor) -> Any:
+    if isinstance(operand, Jet):
+        return operand._replace(value=_copy_if_alias(operand.value, target))
+    is_alias = isinstance(operand, Tensor) and private.share_memory(operand, target)
+    return operand.clone() if is_alias else operand
 
 
+@interruptible
 def _carried(
     f: Callable[[Tensor], Tensor], points: Tensor, columns: list[int], differentiable: bool
 ) -> tuple[Tensor, Jet | None]:
@@ -134,13 +151,14 @@ def _carried(
     start = Jet(points.clone(), slopes, None, count, width)  # `f` may change its argument.
     carrier = _Carrier(start, differentiable)
 
-    def run(changes: Changes) -> Tensor:
-        changes.undo.append(partial(keep_freeable, carrier.constant))
-        changes.undo.append(partial(pop_mode, carrier))
-        with carrier:
-            return f(start.value)
-
-    y = with_changes(run)
+    with Undo() as undo, carrier:
+        undo.later(keep_freeable, carrier.constant)
+        y = f(start.value)
+    if carrier.ran_without_graph and isinstance(y, Tensor) and not y.requires_grad:
+        raise RuntimeError(
+            "`f` computes its result under torch.no_grad or inference_mode, which hides its "
+            "derivatives. Put that around the call of forward_laplacian instead."
+        )
     with suppress(NotCovered):
         if isinstance(jet := carrier.jet_of(y), Jet) and jet.run * count == y.numel():
             return y, jet if _is_finite(jet) else None
@@ -207,7 +225,7 @@ def forward_laplacian(
             if curvature is None:  # A sum of no elements gives the zeros a graph.
                 curvature = y[..., None][..., :0].sum(-1)
         else:
-            refuse_mixing(Pullback([y], [points]), y)
+            refuse_mixing(Pullback([y], [points]), y, y.shape[:1])
             options: dict[str, Any] = {"dims": columns, "create_graph": differentiable}
             slopes = jacobian(y, points, **options)
             curvature = laplacian(y, points, **options).view(y.shape)

@@ -1,0 +1,1 @@
+"""Gradients that survive constants, and whose own derivatives are right or raise."""
