@@ -14,6 +14,10 @@ from tests.integration.code_blocks import ROOT, python_source
 
 MEMBERS = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 DIST = ROOT / "dist"
+LIST_INSTALLED = """
+import gradwright, pkgutil
+print(*(module.name for module in pkgutil.iter_modules(gradwright.__path__)))
+"""
 
 
 def run(*command, **options):
@@ -47,33 +51,53 @@ def inspect():
             assert owners.setdefault(name, artefact) == artefact, f"two artefacts own {name}"
     for member in MEMBERS:
         assert f"gradwright/{member.name}/py.typed" in owners
+        assert f"gradwright/{member.name}/_shared/ops/table.py" in owners
     assert len({wheel.name.split("-")[1] for wheel in DIST.glob("*.whl")}) == 1
 
 
-def try_out(requirement, members, torch, *options):
-    """Install into a new environment, and run the members' README examples outside the checkout."""
-    with tempfile.TemporaryDirectory() as folder:
-        venv.create(Path(folder, "env"), with_pip=True)
-        python = Path(folder, "env", "Scripts" if os.name == "nt" else "bin", "python")
-        pip = [python, "-m", "pip", "install", "--quiet", "--no-compile"]
-        if index := os.environ.get("GRADWRIGHT_TORCH_INDEX"):
-            run(*pip, "--index-url", index, torch)
-        run(*pip, torch, requirement, *options, cwd=folder)
-        found = [path.name for path in Path(folder).glob("env/**/site-packages/gradwright/*")]
-        assert sorted(set(found)) == [member.name for member in members], found
-        for member in members:
-            example = Path(folder, f"{member.name}_example.py")
-            example.write_text(python_source(member / "README.md"), encoding="utf-8")
-            run(python, example, cwd=folder, env={**os.environ, "GRADWRIGHT_ENGINE": "native"})
+def try_out(python, members, *arguments):
+    """Install, run the members' README examples outside the checkout, and uninstall."""
+    pip, folder = [python, "-m", "pip", "--quiet"], python.parents[2]
+    run(*pip, "install", "--no-compile", *arguments, cwd=folder)
+    found = subprocess.check_output([python, "-c", LIST_INSTALLED], cwd=folder, text=True).split()
+    assert sorted(found) == [member.name for member in members], found
+    for member in members:
+        example = folder / f"{member.name}_example.py"
+        example.write_text(python_source(member / "README.md"), encoding="utf-8")
+        run(python, example, cwd=folder, env={**os.environ, "GRADWRIGHT_ENGINE": "native"})
+    names = [f"gradwright-{member.name}" for member in members]
+    run(*pip, "uninstall", "--yes", *names, *["gradwright"] * (members == MEMBERS))
+
+
+def environment(folder, torch):
+    """The Python of a new environment that has torch alone."""
+    venv.create(Path(folder, "env"), with_pip=True)
+    python = Path(folder, "env", "Scripts" if os.name == "nt" else "bin", "python")
+    index = os.environ.get("GRADWRIGHT_TORCH_INDEX")
+    run(
+        python, "-m", "pip", "install", "--quiet", torch, *(["--index-url", index] if index else [])
+    )
+    return python
 
 
 def main(torch):
     build()
     inspect()
     for member in MEMBERS:
-        try_out(next(DIST.glob(f"gradwright_{member.name}-*.whl")), [member], torch)
-    try_out(next(DIST.glob("gradwright-*.whl")), MEMBERS, torch, "--find-links", DIST)
-    try_out(f"git+{ROOT.as_uri()}", MEMBERS, torch)
+        with tempfile.TemporaryDirectory() as folder:  # New, so that no dependency is left over.
+            python = environment(folder, torch)
+            for source in (
+                [next(DIST.glob(f"gradwright_{member.name}-*.whl"))],
+                [next(DIST.glob(f"gradwright_{member.name}-*.tar.gz"))],
+                [member],
+                ["--editable", member],
+                [f"git+{ROOT.as_uri()}#subdirectory=packages/{member.name}"],
+            ):
+                try_out(python, [member], *source)
+    with tempfile.TemporaryDirectory() as folder:
+        python = environment(folder, torch)
+        try_out(python, MEMBERS, next(DIST.glob("gradwright-*.whl")), "--find-links", DIST)
+        try_out(python, MEMBERS, f"git+{ROOT.as_uri()}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,21 @@
-"""The public names and signatures are a promise: public_api.txt may grow, but no line may break.
+"""What the manual shows is a promise: public_api.txt may grow, but no line may break.
 
-After adding to the API, rewrite the file with `python -m tests.integration.test_public_api`.
+It pins each exported name, its signature, and those members of a class that the reference pages
+list or the text uses. Rewrite it with `python -m tests.integration.test_public_api`.
 """
 
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
+
+from tests.integration.code_blocks import ROOT
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["bridge", "engine", "jacobian", "modules", "safe"]
+MANUAL = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
+USED_MEMBERS = set(re.findall(r"[.`](\w+)", MANUAL))
 
 
 def signature(function):
@@ -26,16 +32,18 @@ def describe(name, value):
         for member in sorted(value.__all__):
             yield from describe(f"{name}.{member}", getattr(value, member))
     elif inspect.isclass(value):
-        yield name
-        members = {}
-        for base in reversed(value.__mro__):
-            if base.__module__.startswith("gradwright."):
-                members |= dict.fromkeys([*vars(base), *getattr(base, "__dataclass_fields__", ())])
-        if issubclass(value, enum.Enum):
-            members = value.__members__
-        for member in sorted(members):
-            if member in ("__init__", "__call__") or not member.startswith("_"):
-                yield from describe(f"{name}.{member}", getattr(value, member, None))
+        has_init = inspect.isfunction(value.__init__) and any(
+            "__init__" in vars(base) and base.__module__.startswith("gradwright.")
+            for base in value.__mro__
+        )
+        yield name + signature(value.__init__) if has_init else name
+        is_listed = ".compat." not in f".{name}"  # Its classes have no reference page.
+        for member in sorted({*vars(value), *getattr(value, "__dataclass_fields__", ())}):
+            found = getattr(value, member, None)
+            is_documented = inspect.isroutine(found) or isinstance(found, property | enum.Enum)
+            is_shown = is_listed and is_documented and found.__doc__
+            if not member.startswith("_") and (is_shown or member in USED_MEMBERS):
+                yield from describe(f"{name}.{member}", found)
     else:
         yield name + signature(value) if inspect.isfunction(value) else name
 

@@ -1,4 +1,4 @@
-"""One contract for the walkers of which each package has its own copy.
+"""Each package copes with every kind of container and every shape of graph.
 
 Tree walkers take tensors out of containers; graph walkers follow `grad_fn`. Both are reached only
 through the public API.
