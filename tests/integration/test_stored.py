@@ -169,6 +169,8 @@ def test_pickles_and_state_dicts_of_a_release_open(path):
     for name, (pickled, state, expected) in stored.get("objects", {}).items():
         fresh = build(name)
         fresh.load_state_dict(state)
+        if hasattr(pickled, "reg_eps"):  # An option is no state, and this default has changed.
+            fresh.reg_eps = pickled.reg_eps
         for module in (pickled, fresh):
             assert_behaves(module, stored["matrix"], expected, name)
 

@@ -31,7 +31,18 @@ def clustered(m):
 def test_upgrad_of_the_papers_example_at_any_scale(exponent, device):
     matrix = torch.tensor([[-4.0, 1, 1], [6, 1, 1]], device=device) * 10.0**exponent
     expected = torch.tensor([0.2929, 1.9004, 1.9004]) * 10.0**exponent
-    assert_near(aggregation.UPGrad()(matrix), expected, 5e-5)
+    assert_near(aggregation.UPGrad(reg_eps=1e-4)(matrix), expected, 5e-5)
+
+
+@pytest.mark.parametrize("kind", [aggregation.UPGrad, aggregation.DualProj])
+@pytest.mark.parametrize("length", [1, 1e3, 1e6, 1e12])
+@pytest.mark.parametrize("zero_rows", [0, 1])
+def test_by_default_a_short_row_is_protected_as_well_as_a_long_one(kind, length, zero_rows):
+    rows = torch.tensor([[length, 0], [-0.9, 0.436]]).double()
+    matrix = torch.cat([rows, rows.new_zeros(zero_rows, 2)])
+    update = kind()(matrix)
+    assert torch.cosine_similarity(rows, update[None]).min() > -1e-3
+    assert_near(update, kind(reg_eps=0)(matrix), 2e-3)
 
 
 @shapes

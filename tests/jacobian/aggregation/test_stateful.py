@@ -26,7 +26,9 @@ def assert_same_run(ours, oracle, draw=lambda: conflicting(4, 9), tolerance=1e-7
 @pytest.mark.parametrize("arguments", [(), (0.5, SHARES), (0.0,), (1.0,)])
 def test_crmogm(arguments):
     oracle = theirs.CRMOGMWeighting(theirs.UPGradWeighting(), *arguments)
-    assert_same_run(CRMOGM(UPGrad(), *arguments), theirs.GramianWeightedAggregator(oracle))
+    assert_same_run(
+        CRMOGM(UPGrad(reg_eps=1e-4), *arguments), theirs.GramianWeightedAggregator(oracle)
+    )
 
 
 @pytest.mark.parametrize("arguments", [(), (0.05,), (0.3, 1), (0.3, 3)])

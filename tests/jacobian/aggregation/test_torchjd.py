@@ -21,13 +21,21 @@ pytestmark = [must_converge, pytest.mark.filterwarnings("ignore::UserWarning")]
 TOLERANCES = {"CAGrad": 1e-3, "FairGrad": 1e-5, "NashMTL": 5e-3, "GradVac": 1e-6}
 
 
+def like_torchjd(name, m):
+    """With TorchJD's regularisation, where the default is another."""
+    aggregator = make(name, m)
+    if name in ("UPGrad", "DualProj"):
+        aggregator.reg_eps = 1e-4
+    return aggregator
+
+
 @every(but={"CRMOGM", "ClippedMean", "MGDA", "MoDo", "SDMGrad"})
 @pytest.mark.parametrize("shape", [(3, 5), (8, 32)])
 def test_same_update(name, shape):
     matrix = conflicting(*shape) if name != "NashMTL" else randn(*shape)
     if name == "Krum" and len(matrix) == 3:
         matrix = randn(5, 5)  # with one neighbour each, the nearest two rows tie
-    ours, theirs = make(name, len(matrix)), make(name, len(matrix), peer)
+    ours, theirs = like_torchjd(name, len(matrix)), make(name, len(matrix), peer)
     assert_near(seeded(ours, matrix), seeded(theirs, matrix), TOLERANCES.get(name, 1e-9))
 
 
@@ -35,7 +43,7 @@ def test_same_update(name, shape):
 @pytest.mark.parametrize("shape", [(9, 4), (40, 10), (40, 160)])
 def test_same_update_for_many_or_dependent_rows(name, shape):
     matrix = conflicting(*shape)
-    assert_near(make(name, 0)(matrix), make(name, 0, peer)(matrix), 1e-8)
+    assert_near(like_torchjd(name, 0)(matrix), make(name, 0, peer)(matrix), 1e-8)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +64,8 @@ def test_same_update_for_many_or_dependent_rows(name, shape):
 def test_same_options(name, options):
     matrix = conflicting(6, 20)
     ours, theirs = (getattr(source, name)(**options) for source in (aggregation, peer))
+    if name in ("UPGrad", "DualProj"):
+        ours.reg_eps = 1e-4
     assert_near(seeded(ours, matrix), seeded(theirs, matrix), 1e-9)
 
 

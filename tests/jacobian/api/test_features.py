@@ -109,7 +109,7 @@ def test_the_trunk_is_passed_once_with_named_and_scaled_losses():
 def test_features_that_the_losses_do_not_use_are_refused():
     trunk = nn.Linear(4, 4)
     features = trunk(torch.randn(6, 4))
-    with pytest.raises(ValueError, match="depend on none"):
+    with pytest.raises(ValueError, match="must be computed from `at`"):
         aggregate_backward(features.sum(0), Sum(), at=features[:3])
     assert trunk.weight.grad is None
 
@@ -121,7 +121,7 @@ def test_explain_names_at_for_tasks_that_share_samples():
     assert "at=features" in jacobian.explain(losses, trunk)[0].reason
 
 
-def test_one_of_several_features_that_was_sliced_afterwards_is_warned_of():
+def test_one_of_several_features_that_was_sliced_afterwards_is_refused():
     first, second = (nn.Linear(4, 4)(torch.randn(5, 4)) for _ in range(2))
-    with pytest.warns(UserWarning, match=r"not computed from `at\[1\]`"):
+    with pytest.raises(ValueError, match=r"`at\[1\]` is a slice"):
         aggregate_backward((first * second).sum(0), UPGrad(), at=[first, second[:, :2]])

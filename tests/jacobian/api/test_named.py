@@ -238,7 +238,7 @@ def test_slips_are_met_with_the_remedy():
     assert_near(gramian, matrix @ matrix.T)
     crossed = jacobian.linearize(losses).gramian(jacobian.linearize(losses))
     for square in (gramian, crossed, jacobian.gramian(losses, create_graph=True)):
-        with pytest.warns(UserWarning, match=r"aggregator\.weights\(gramian\)"):
+        with pytest.raises(ValueError, match=r"aggregator\.weights\(gramian\)"):
             UPGrad()(square)
     with pytest.raises(ValueError, match="pass them as `at`"):
         aggregate_backward(losses, UPGrad(), inputs=[features])

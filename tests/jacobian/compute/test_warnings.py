@@ -123,12 +123,15 @@ def test_collocation_points_are_not_taken_for_coefficients():
     assert not warned(step)
 
 
-def test_a_non_leaf_input_outside_the_graph_is_pointed_out():
+@pytest.mark.parametrize(
+    "taken", [lambda w: w[:2], torch.Tensor.double, lambda w: nn.utils.parameters_to_vector([w])]
+)
+def test_a_view_of_a_weight_taken_afterwards_is_refused_and_another_branch_is_zero(taken):
     layer = nn.Linear(3, 4)
-    (warning,) = warned(
-        lambda: jacobian.jac(per_sample(layer(torch.randn(6, 3))), layer.weight[:2])
-    )
-    assert "the objectives are not computed from it" in str(warning.message)
+    losses = per_sample(hidden := layer(torch.randn(6, 3)))
+    with pytest.raises(ValueError, match="the objectives are not computed from"):
+        jacobian.jac(losses, taken(layer.weight))
+    assert not jacobian.jac(losses, hidden.sin())[0].any()
 
 
 def test_a_hook_that_would_follow_the_accumulation_is_pointed_out():

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._compute.core import Method, differentiate
-from .._compute.features import Features, behind_ddp
-from .._compute.notices import warn_once
+from .._compute.features import Features
 from .._conflicts import Conflicts
 from .._distributed import fsdp
 from .._distributed.exchange import aggregate_across, aggregate_apart, check_aggregator
@@ -155,11 +154,7 @@ class Step:
                     'have equal ones. For tasks on one batch, use rows="shared" and share out the '
                     "samples.",
                 )
-        features = Features(problem.request, problem.objectives, tensors)
-        all_present = self.names is None or self.names.present == self.names.every
-        if problem.objectives.count and all_present:
-            _warn_of_unused(tensors, problem.request)
-        return features
+        return Features(problem.request, problem.objectives, tensors)
 
     def declare(
         self, m: int, inputs: Sequence[Tensor], loss_scale: float, report: Report | None
@@ -244,18 +239,6 @@ class Step:
         return {
             name: found[name] if name in found else weights.new_zeros(()) for name in names.every
         }
-
-
-def _warn_of_unused(features: Sequence[Tensor], request: Request) -> None:
-    graph = request.graph
-    for at, tensor in enumerate(features):
-        edges = behind_ddp(graph, filter(None, [graph.edge_of(tensor)]))
-        if not any(edge in graph.structure.used for edge in edges):
-            message = (
-                f"The losses are not computed from `at[{at}]`, so no conflict is resolved there. "
-                "If it is a slice or a cast taken afterwards, pass what the heads were given."
-            )
-            warn_once(request.inputs[0], ("unused feature", at), message)
 
 
 def _description(aggregator: AnyAggregator) -> str:

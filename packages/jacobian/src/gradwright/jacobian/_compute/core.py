@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from .. import _torch_private as private
-from .._graph.graph import Graph
 from .._graph.hooks import Seeds
 from .._graph.objectives import FEW, Objectives
+from .._graph.ops import only_holds_values_of
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge
 from .._linalg.matrix import Jacobian
@@ -158,15 +158,12 @@ def differentiate(
                 "cannot see what depends on what inside it. Compile the parts before and after "
                 "that tensor separately."
             )
-        elif not tensor.is_leaf and objectives.count:
-            message = (
-                f"Input {at}, of shape {tuple(tensor.shape)}, is computed from other tensors, but "
-                "the objectives are not computed from it, so its rows are zero. If it is a slice, "
-                "a view or a cast that was taken afterwards, pass the tensor that it came from."
+        elif not tensor.is_leaf and objectives.count and only_holds_values_of(graph, tensor):
+            raise ValueError(
+                f"Input {at}, of shape {tuple(tensor.shape)}, is a slice, a view, a cast or a "
+                "concatenation that the objectives are not computed from, so its rows would be "
+                "zero. Pass the tensor that it came from, and index the result."
             )
-            # A non-leaf is new at every step, so the leaf below it remembers the warning.
-            source = next(iter(Graph([tensor]).leaves()), tensor)
-            warn_once(source, ("unused", at), message)
     if not objectives.count:
         edges = {}
     fast = None

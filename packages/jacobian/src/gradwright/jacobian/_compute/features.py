@@ -10,6 +10,7 @@ from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.hooks import Seeds
 from .._graph.objectives import Objectives
+from .._graph.ops import only_holds_values_of
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge
 from .._linalg.matrix import Jacobian, laid_out_like
@@ -39,6 +40,12 @@ class Features:
                         f"`at[{at}]` and the objectives come out of one compiled region, which "
                         "hides what depends on what. Compile trunk and heads separately."
                     )
+            is_unused = at not in self._edges and graph.edge_of(tensor) not in structure.used
+            if objectives.count and is_unused and only_holds_values_of(graph, tensor):
+                raise ValueError(
+                    f"`losses` must be computed from `at`, but `at[{at}]` is a slice or a cast "
+                    "that was taken afterwards. Pass the very tensors that the heads were given."
+                )
         if objectives.count and not self._edges:
             raise ValueError(
                 "`losses` must be computed from `at`, but depend on none of its tensors. Pass the "

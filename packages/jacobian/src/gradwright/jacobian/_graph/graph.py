@@ -71,6 +71,9 @@ class Graph:
         node: Node = self._description.node(number)
         return node
 
+    def number_of(self, node: Node) -> int | None:
+        return next((at for at in self.structure.named(node.name()) if self.node(at) is node), None)
+
     def nodes_named(self, name: str) -> list[Node]:
         return list(map(self.node, self.structure.named(name)))
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from .._linalg.outer import Outer
+from .graph import Graph
 from .site import Link, Site
 
 Arrange = Callable[[Tensor], Tensor]
@@ -115,6 +117,7 @@ class Table:
 
 
 OPS = Table()
+_SELECTIONS = ("CatBackward0", "StackBackward0", "IndexBackward0", "IndexSelectBackward0")
 
 
 def is_weight(site: Site, slot: int) -> bool:
@@ -124,3 +127,20 @@ def is_weight(site: Site, slot: int) -> bool:
     while OPS[structure.names[node]].moves:
         node = structure.edge_in((node, 0))[0]
     return not structure.inputs[node]
+
+
+def only_holds_values_of(graph: Graph, tensor: Tensor) -> bool:
+    """Tell whether `tensor` is a slice, cast or concatenation of tensors that `graph` uses.
+
+    The objectives then depend on its values, but not through it.
+    """
+    pending = [get_gradient_edge(tensor).node]
+    for node in pending:
+        if not (OPS[node.name()].moves or node.name() in _SELECTIONS):
+            continue
+        for below, output in node.next_functions:
+            if below is not None and (graph.number_of(below), output) in graph.structure.used:
+                return True
+            if below is not None and below not in pending:
+                pending.append(below)
+    return False

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 from typing import Any, ClassVar
 
 import torch
@@ -265,10 +264,10 @@ def check_matrix(matrix: Tensor, name: str = "matrix") -> None:
     if not isinstance(matrix, Tensor):
         raise TypeError(f"`{name}` must be a tensor, but is {type(matrix).__name__}.")
     if name == "matrix" and matrix in known_gramians:
-        warnings.warn(
-            "An aggregator was called on a Gramian, which it takes for a Jacobian. For the weights "
-            "of the rows, call `aggregator.weights(gramian)`.",
-            stacklevel=5,
+        raise ValueError(
+            "An aggregator must be called on a Jacobian, but this matrix is a Gramian. For the "
+            "weights of the rows, call `aggregator.weights(gramian)`. To aggregate the Gramian's "
+            "own rows, pass `gramian.clone()`."
         )
     if matrix.ndim != 2 or not len(matrix) or not matrix.is_floating_point():
         raise ValueError(

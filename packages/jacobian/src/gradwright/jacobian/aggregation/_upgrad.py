@@ -7,13 +7,22 @@ from torch import Tensor
 
 from ._base import PreferenceAggregator
 from ._cosines import definite, directions
-from ._options import Check, Vector, number
+from ._options import Check, Vector, number, optional
 from ._quadratic import minimize_nonnegative
+
+# The default addition to the diagonal of the cosines. It is far above a float32 Gramian's noise.
+_COSINE_RIDGE = 1e-4
 
 
 class _DualCone(PreferenceAggregator):
-    _options: ClassVar[dict[str, Check]] = {**PreferenceAggregator._options, "reg_eps": number()}
-    reg_eps: float
+    _options: ClassVar[dict[str, Check]] = {
+        **PreferenceAggregator._options,
+        "reg_eps": optional(number()),
+    }
+
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float | None = None) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
 
     @torch.inference_mode()  # it makes each of the many small calls cheaper
     def _corrections(self, gramian: Tensor, starts: Tensor) -> Tensor:
@@ -25,8 +34,12 @@ class _DualCone(PreferenceAggregator):
         if trace <= 0:
             return gramian.new_zeros(len(gramian))
         matrix = gramian / trace
-        diagonal = matrix.diagonal().add_(self.reg_eps)
-        if self.reg_eps > 1e-8 and not torch.linalg.cholesky_ex(matrix)[1].item():
+        diagonal, ridge = matrix.diagonal(), self.reg_eps
+        if ridge is None:  # Each row is regularised in proportion to its own length.
+            diagonal.mul_(1 + (ridge := _COSINE_RIDGE))
+        else:
+            diagonal.add_(ridge)
+        if ridge > 1e-8 and not torch.linalg.cholesky_ex(matrix)[1].item():
             norms = diagonal.sqrt()
             matrix.div_(norms)
             linear = starts @ matrix
@@ -44,13 +57,10 @@ class UPGrad(_DualCone):
 
     Args:
         pref_vector: The weight of each row's projection, instead of `1 / m`.
-        reg_eps: The projections use `G / trace(G) + reg_eps · I`. Rows shorter than about
-            `√reg_eps · ‖J‖` lose their protection from conflict; with 0 none does.
+        reg_eps: By default the projections add `1e-4 · I` to the matrix of cosines, which protects
+            short rows as well as long ones. Given a number, they use `G / trace(G) + reg_eps · I`
+            as TorchJD does, and rows shorter than about `√reg_eps · ‖J‖` lose their protection.
     """
-
-    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
-        super().__init__(pref_vector)
-        self.reg_eps = reg_eps
 
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)
@@ -66,10 +76,6 @@ class DualProj(_DualCone):
         pref_vector: The weight of each row before the projection, instead of `1 / m`.
         reg_eps: As for `UPGrad`.
     """
-
-    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float = 1e-4) -> None:
-        super().__init__(pref_vector)
-        self.reg_eps = reg_eps
 
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)

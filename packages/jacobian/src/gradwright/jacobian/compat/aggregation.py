@@ -181,7 +181,7 @@ class DualProjWeighting(_Projecting):
     def __init__(
         self, pref_vector: Vector | None = None, projector: DualConeProjector | None = None
     ) -> None:
-        super().__init__(pref_vector)
+        super().__init__(pref_vector, reg_eps=1e-4)
         self.projector = projector
 
 
@@ -307,7 +307,7 @@ class UPGradWeighting(_Projecting):
     def __init__(
         self, pref_vector: Vector | None = None, projector: DualConeProjector | None = None
     ) -> None:
-        super().__init__(pref_vector)
+        super().__init__(pref_vector, reg_eps=1e-4)
         self.projector = projector
 
 

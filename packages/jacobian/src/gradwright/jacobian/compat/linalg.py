@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..aggregation import DualProj
+from ..aggregation._options import number
 
 __all__ = ["DualConeProjector", "Matrix", "PSDMatrix", "QuadprogProjector"]
 
@@ -25,11 +26,11 @@ class QuadprogProjector(DualConeProjector):
 
     Args:
         norm_eps: It has no effect: small gradients are projected like any others.
-        reg_eps: As for the native `UPGrad`.
+        reg_eps: As an explicit one of the native `UPGrad`.
     """
 
     def __init__(self, *, norm_eps: float = 1e-4, reg_eps: float = 1e-4) -> None:
-        self.norm_eps, self.reg_eps = norm_eps, DualProj(reg_eps=reg_eps).reg_eps
+        self.norm_eps, self.reg_eps = norm_eps, number()("reg_eps", reg_eps)
 
     def __call__(self, U: Tensor, G: Tensor) -> Tensor:
         solvers = (DualProj(u, reg_eps=self.reg_eps) for u in U.reshape(-1, len(G)))
