@@ -466,6 +466,7 @@ def inline_or_eager(function: _Function) -> _Function:
 # This thread's modes
 
 in_any_autocast: Callable[[], bool] = core._is_any_autocast_enabled
+without_autocast: Callable[[], AbstractContextManager[Any]] = core._DisableAutocast
 
 # Contexts in which no `__torch_function__` runs, and in which only that of a mode does.
 without_overrides: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunction

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian, safe
-from gradwright.safe._fields.forward import carry
+from gradwright.safe._fields.forward import carry, laplacian
 
 
 @pytest.fixture
@@ -24,12 +24,22 @@ def w(x):
     return (torch.randn_like(x) / 2).requires_grad_()
 
 
-@pytest.fixture
-def general_calls(monkeypatch):
-    """One entry for each call that took backward passes."""
-    calls, original = [], carry.refuse_mixing
-    monkeypatch.setattr(carry, "refuse_mixing", lambda *args: calls.append(original(*args)))
+def spy(monkeypatch, module, name):
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args[0]) or original(*args))
     return calls
+
+
+@pytest.fixture
+def backward_passes(monkeypatch):
+    """One entry for each call that took backward passes through the whole function."""
+    return spy(monkeypatch, laplacian, "_by_backward_passes")
+
+
+@pytest.fixture
+def general_steps(monkeypatch):
+    """The ops that were differentiated without a rule of their own."""
+    return spy(monkeypatch, carry, "general_rule")
 
 
 def in_place(h, w):
@@ -148,9 +158,9 @@ def assert_same_with_gradients(found, wanted, inputs):
 
 
 @pytest.mark.parametrize("name", STEPS)
-def test_each_op_is_right_and_takes_its_route(x, w, name, general_calls):
+def test_each_op_is_right_and_takes_its_route(x, w, name, backward_passes):
     found = safe.forward_laplacian(composed(STEPS, [name], w), x)
-    assert len(general_calls) == (name in WITHOUT_RULES)
+    assert not backward_passes
     assert_same_with_gradients(found, expected(composed(ORACLES, [name], w), x), w)
 
 
@@ -163,19 +173,18 @@ def test_random_compositions_match_the_hessian(x, w, seed):
     assert_same_with_gradients(found, expected(composed(ORACLES, names, w), x, dims), [w, x])
 
 
-def test_the_rules_and_the_backward_passes_agree(x, general_calls, monkeypatch):
+def test_the_rules_and_the_backward_passes_agree(x, backward_passes, monkeypatch):
     model = nn.Sequential(
         *(nn.Linear(4, 6), nn.LayerNorm(6), nn.SiLU(inplace=True), nn.Dropout(0.3)),
         *(nn.utils.parametrizations.weight_norm(nn.Linear(6, 6)), nn.RMSNorm(6), nn.Softmax(1)),
     ).to(x)
     torch.manual_seed(1)
     found = safe.forward_laplacian(model, x)
-    assert not general_calls
-    monkeypatch.setattr(carry, "RULES", {})
-    monkeypatch.setattr(carry, "FORMULAS", {})
+    assert not backward_passes
+    model.register_forward_hook(lambda module, args, y: y.retain_grad())
     torch.manual_seed(1)
     assert_same_with_gradients(found, safe.forward_laplacian(model, x), list(model.parameters()))
-    assert general_calls
+    assert backward_passes
 
 
 @pytest.mark.parametrize(
@@ -297,12 +306,12 @@ def test_a_tensor_that_is_detached_in_place_is_a_constant(x):
 @pytest.mark.parametrize(
     "select", [F.relu, lambda h: h.clamp(min=0), lambda h: torch.where(h > 0, h, 0)]
 )
-def test_an_infinite_slope_behind_a_selection_counts_as_zero(select, root, x, w, general_calls):
+def test_an_infinite_slope_behind_a_selection_counts_as_zero(select, root, x, w, backward_passes):
     def f(x, shift=0):
         return root(select((x @ w).sin() + shift))
 
     safe.forward_laplacian(lambda x: f(x, 2), x)
-    assert not general_calls
+    assert not backward_passes
     y, slopes, curvature = safe.forward_laplacian(f, x)
     assert (y == 0).any()
     points = x.clone().requires_grad_()

@@ -207,23 +207,33 @@ def power(saved: Saved) -> Backward:
     return _backward_of(lambda x: torch.where(exponent == 0, 1, x) ** exponent, x)
 
 
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+) -> Tensor:
+    """What the fused kernels compute where there is no dropout."""
+    query, key, value = map(_widened, (query, key, value))
+    if (group := query.shape[-3] // key.shape[-3]) > 1:
+        key, value = (t.repeat_interleave(group, -3) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores if mask is None else scores + mask
+    if causal:
+        later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+        scores = scores.masked_fill(later, -math.inf)
+    if mask is None:
+        return scores.softmax(-1) @ value
+    blind = scores.isneginf().all(-1, keepdim=True)  # These queries give zeros.
+    return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ value
+
+
 def attention(saved: Saved) -> Backward:
     """The CPU's fused kernel, which is chosen only where there is no dropout."""
-
-    def forward(*operands: Tensor) -> Tensor:
-        query, key, value = map(_widened, operands)
-        if (group := query.shape[-3] // key.shape[-3]) > 1:
-            key, value = (t.repeat_interleave(group, -3) for t in (key, value))
-        scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
-        scores = scores if mask is None else scores + mask
-        if causal:
-            later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-            scores = scores.masked_fill(later, -math.inf)
-        blind = scores.isneginf().all(-1, keepdim=True)  # These queries give zeros.
-        weights: Tensor = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return weights @ value
-
     scale, mask, causal = map(saved, ("scale", "attn_mask", "is_causal"))
+    forward = partial(plain_attention, mask=mask, scale=scale, causal=causal)
     return _backward_of(forward, *map(saved, ("query", "key", "value")))
 
 

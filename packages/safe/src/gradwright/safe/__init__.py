@@ -2,7 +2,7 @@
 
 from ._diagnosis import Diagnosis, Reason
 from ._diagnosis.explain import explain
-from ._fields.forward.carry import forward_laplacian
+from ._fields.forward.laplacian import forward_laplacian
 from ._fields.operators import (
     check_pointwise,
     curl,

@@ -1,7 +1,7 @@
 """The graph below some outputs, and why an output may have none."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
 import torch
@@ -37,8 +37,9 @@ def mode_without_graph() -> str | None:
     return None if torch.is_grad_enabled() else "torch.no_grad"
 
 
-def nodes_below(outputs: Iterable[Differentiable]) -> list[Node]:
-    return walk(y.grad_fn if isinstance(y, Tensor) else y.node for y in outputs)
+def nodes_below(outputs: Iterable[Differentiable], boundary: Collection[Node] = ()) -> list[Node]:
+    roots = (y.grad_fn if isinstance(y, Tensor) else y.node for y in outputs)
+    return walk(roots, boundary.__contains__ if boundary else None)
 
 
 def depends_on(output: Tensor, edge: Edge | None) -> bool:
@@ -49,12 +50,12 @@ def depends_on(output: Tensor, edge: Edge | None) -> bool:
 
 
 class Graph:
-    """The graph below some outputs, with its edges reversed."""
+    """The graph below some outputs and above the nodes of `boundary`, with its edges reversed."""
 
-    def __init__(self, outputs: Sequence[object]) -> None:
+    def __init__(self, outputs: Sequence[object], boundary: Collection[Node] = ()) -> None:
         edges = (edge_of(output) for output in outputs if isinstance(output, Differentiable))
         self.roots = dict.fromkeys(edge for edge in edges if edge is not None)
-        self.nodes = dict.fromkeys(walk([node for node, _ in self.roots]))
+        self.nodes = dict.fromkeys(nodes_below([GradientEdge(*e) for e in self.roots], boundary))
         # For each edge, who sends a gradient along it: (sender, index among the sender's edges).
         self.senders: dict[Node, dict[int, list[Edge]]] = defaultdict(lambda: defaultdict(list))
         for node in self.nodes:

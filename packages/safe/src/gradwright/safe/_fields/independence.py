@@ -18,10 +18,11 @@ from .._shared.graph import is_custom, op_name
 from .._shared.torch_private import anywhere, layers_of, outside_transforms, results_of, saved
 
 # Ops by the dimensions that they work along, leaving those before them alone.
-_KEEP_ORDER = "view unsafe_view reshape_alias squeeze unsqueeze clone alias to_copy"
-_ELEMENTWISE = "expand log1_p log_sigmoid softplus gelu elu mish hardtanh prelu_kernel masked_fill"
+_KEEP_ORDER = "view unsafe_view reshape_alias squeeze unsqueeze clone alias to_copy conj view_as_real view_as_complex"
+_ELEMENTWISE = """expand log1_p log_sigmoid softplus gelu elu mish hardtanh prelu_kernel masked_fill
+complex"""
 _ALONG_SAVED_DIMS = """sum mean prod var std amax amin max min logsumexp linalg_vector_norm softmax
-log_softmax cumsum cumprod roll flip cat stack slice select split split_with_sizes unbind transpose
+safe_softmax log_softmax cumsum cumprod roll flip cat stack slice select split split_with_sizes unbind transpose
 index_select glu slice_backward select_backward"""
 # For products and layers: the first such dimension of each operand. 0 mixes all.
 _FIRST_DIMS = {
@@ -31,6 +32,8 @@ _FIRST_DIMS = {
     "bmm": (2, 1),
     "convolution": (1, 0, 0),
     "native_group_norm": (1, 0, 0),
+    **dict.fromkeys(["linalg_slogdet", "linalg_det", "linalg_inv_ex"], (-2,)),
+    "scaled_dot_product_flash_attention_for_cpu": (1, 1, 1),
 }
 _KINDS = {
     op: kind for kind in (_KEEP_ORDER, _ELEMENTWISE, _ALONG_SAVED_DIMS) for op in kind.split()
@@ -46,6 +49,12 @@ def _op_and_kind(node_name: str) -> tuple[str, str | None]:
         if any(torch.Tag.pointwise in overload.tags for overload in overloads):
             return op, _KINDS.get(op, _ELEMENTWISE)
     return op, _KINDS.get(op)
+
+
+def is_pointwise(node: Node) -> bool:
+    """Whether each element of the result comes from the operands' elements at its position."""
+    op, kind = _op_and_kind(node.name())
+    return kind is _ELEMENTWISE and not is_custom(node) and op != "prelu_kernel"
 
 
 def _keeps_apart(node: Node, slot: int, points: int) -> bool:
@@ -105,7 +114,7 @@ def _scales_alike(pull_back: Pullback, y: Tensor, batch: torch.Size) -> bool:
     """Whether scaling each point's cotangent scales its gradient by as much, after two passes.
 
     Zeros on some points would miss an influence between two points that both have one, or neither.
-    So each block of 32 points gets scales that differ: 0, or ± a power of two, which rounds nothing.
+    So the scales within a block of 32 points differ: 0, or ± a power of two, which rounds nothing.
     """
     generator, points = torch.Generator().manual_seed(0), batch.numel()
     blocks = math.ceil(points / 32), min(points, 32)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -99,7 +99,8 @@ def _as_edge(value: Differentiable) -> Differentiable:
 class Pullback:
     """Backward passes from `outputs`, any of which may be constant, to `inputs`.
 
-    `source` is the pullback that computed `outputs`, if one did.
+    `source` is the pullback that computed `outputs`, if one did. The passes are known to end at
+    the nodes of `boundary`, so the graph below those is not looked at.
     """
 
     def __init__(
@@ -107,7 +108,9 @@ class Pullback:
         outputs: Sequence[Differentiable],
         inputs: Sequence[Differentiable],
         source: "Pullback | None" = None,
+        boundary: Collection[Node] = (),
     ) -> None:
+        self._boundary = boundary
         self._live = [i for i, output in enumerate(outputs) if has_graph(output)]
         self._outputs = [outputs[i] for i in self._live]
         self._inputs = inputs
@@ -116,7 +119,7 @@ class Pullback:
         self._hooked: set[Node] = set()  # Nodes with a hook that may return a detached gradient.
         # Batchable built-in ops have batchable built-in derivatives, so that walk can be saved.
         self._batchable: bool = source is not None and source._batchable
-        self.nodes = [] if self._batchable else nodes_below(self._outputs)
+        self.nodes = [] if self._batchable else nodes_below(self._outputs, boundary)
         node_types: set[type] = set(map(type, self.nodes))
         if source is None:
             # Like Sgn, a zeroth power drops its cotangent.
@@ -129,7 +132,8 @@ class Pullback:
     @cached_property
     def on_path(self) -> dict[Node, list[int]]:
         """The nodes that a pass runs, each with the indices of its edges that lead to an input."""
-        return Graph(self._outputs).above(edge for x in self._inputs if (edge := edge_of(x)))
+        graph = Graph(self._outputs, self._boundary)
+        return graph.above(edge for x in self._inputs if (edge := edge_of(x)))
 
     def can_batch(self) -> bool:
         """Whether a pass may run under vmap. Finding out can take a pass of its own."""
@@ -196,7 +200,8 @@ class Pullback:
         if not faults:
             return gradients
         check = partial(_raise_unless_cleared, faults)
-        ties = [t for t in (*self._outputs, *self._inputs) if isinstance(t, Tensor)]
+        given = (*self._outputs, *self._inputs, *(() if is_grads_batched else cotangents or ()))
+        ties = [t for t in given if isinstance(t, Tensor)]
         return [None if g is None else _Guarded.apply(g, check, *ties) for g in gradients]  # type: ignore[no-untyped-call]
 
     def _backward(

@@ -1,152 +1,203 @@
-"""Jets, and how the chain rule carries them through each kind of op.
+"""The derivatives that travel with a tensor, held densely or by the coordinates it depends on."""
 
-A *jet* is a tensor together with its first derivatives and its Laplacian by the coordinates of the
-point that each element belongs to. For y = f(u), with ∇ and Δ taken by those coordinates:
-
-    ∇y = f'(u) ∇u        Δy = f'(u) Δu + f''(u) |∇u|²
-"""
-
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 
-class NotCovered(Exception):
-    """A rule does not cover these arguments, or cannot show that they keep the points apart."""
+class NotCoveredError(Exception):
+    """A rule does not apply, and the next more general way must be taken."""
 
 
 class Jet(NamedTuple):
-    """See the module's docstring.
+    """The derivatives of a tensor of shape `S`. All points move along a coordinate together.
 
     Attributes:
-        value: The tensor, of any shape `S`.
-        slopes: Its first derivatives, `[d, *S]`.
-        laplacian: `S`, or None for zero.
-        points: How many points there are.
-        run: How many elements in a row belong to one point. Element `i` of the flattened value
-            belongs to point `i // run % points`, so `run` is 64 for `[N, 64]` and 1 for `[64, N]`.
+        slopes: `[slots, *S]`, first derivatives.
+        laplacian: `S`, the sum of the second derivatives; None for zeros.
+        columns: The coordinate that each slope is taken by, with size 1 where it does not vary.
+            The slots of one element name different coordinates, or -1 with a slope of zero.
+            None if there is one slot for each coordinate, in order.
+        width: The number of coordinates.
     """
 
-    value: Tensor
     slopes: Tensor
     laplacian: Tensor | None
-    points: int
-    run: int
+    columns: Tensor | None
+    width: int
 
     @property
-    def axis(self) -> int:
-        """The dimension that numbers the points, counted from the end."""
-        shape = self.value.shape
-        for axis in range(-len(shape), 0):
-            if shape[axis] == self.points and shape[axis:].numel() == self.points * self.run:
-                return axis
-        raise NotCovered
+    def shape(self) -> torch.Size:
+        return self.slopes.shape[1:]
 
-    def run_after(self, first: int, last: int, y: Tensor) -> int:
-        """The run of `y`, made by an op that works on dimensions `first` to `last` alone."""
-        shape = self.value.shape
-        if self.run % shape[first:].numel() == 0:  # Those dimensions lie within one point.
-            return self.run * y.numel() // shape.numel()
-        if shape[last + 1 :].numel() % (self.run * self.points) == 0:  # Or outside all points.
-            return self.run
-        raise NotCovered
+    @property
+    def ndim(self) -> int:
+        return self.slopes.ndim - 1
 
-    def broadcast_to(self, y: Tensor) -> "Jet":
-        if self.value.shape == y.shape:
+    def map(self, linear: Callable[[Tensor], Tensor]) -> "Jet":
+        """Apply a linear function that combines only elements with the same columns."""
+        laplacian = None if self.laplacian is None else linear(self.laplacian)
+        return Jet(linear(self.slopes), laplacian, self.columns, self.width)
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Jet":
+        """Apply a function that picks or rearranges elements, and counts dims from the end."""
+        if self.columns is None:
+            return self.map(move)
+        return self.map(move)._replace(columns=compact(move(self.columns.expand_as(self.slopes))))
+
+    def lifted(self, ndim: int) -> "Jet":
+        """With leading dims of size 1, as broadcasting would add them."""
+        if ndim == self.ndim:
             return self
-        slopes = self.slopes[(slice(None), *[None] * (y.ndim - self.value.ndim))]
+        index = (slice(None), *[None] * (ndim - self.ndim))
+        columns = None if self.columns is None else self.columns[index]
+        return self._replace(slopes=self.slopes[index], columns=columns)
+
+    def curved(self, term: Tensor) -> "Jet":
+        """With `term` added to the Laplacian."""
+        return self._replace(laplacian=plus(self.laplacian, term))
+
+    def fitted(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "Jet":
+        """Broadcast and converted, to go with a tensor of this kind."""
+
+        def fit(t: Tensor, *sizes: int) -> Tensor:
+            t = (t if dtype.is_complex or not t.is_complex() else t.real).to(device, dtype)
+            return t if t.shape == sizes else t.expand(sizes)
+
+        slopes, laplacian, columns, width = self.lifted(len(shape))
         return Jet(
-            self.value,
-            slopes.expand(-1, *y.shape),
-            None if self.laplacian is None else self.laplacian.expand_as(y),
-            self.points,
-            y.shape[self.axis :].numel() // self.points,
+            fit(slopes, len(slopes), *shape),
+            None if laplacian is None else fit(laplacian, *shape),
+            None if columns is None else columns.to(device),
+            width,
         )
 
 
-def value_of(operand: Any) -> Any:
-    return operand.value if isinstance(operand, Jet) else operand
+def plus(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
 
 
-def only_jet(first: object, *others: object) -> Jet:
-    """`first`, which must be the only jet."""
-    if not isinstance(first, Jet) or any(isinstance(other, Jet) for other in others):
-        raise NotCovered
-    return first
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """The product of two slopes with the same columns, summed over the coordinates."""
+    return (a * b).sum(0)
 
 
-def common(runs: Iterable[int]) -> int:
-    """The one run that all operands give a result. With two, its elements would mix points."""
-    run, *others = set(runs)
-    if others:
-        raise NotCovered
-    return run
+def compact(columns: Tensor) -> Tensor:
+    """Cut each dim along which the columns do not vary to size 1."""
+    columns = columns[(slice(None), *(slice(None if s else 1) for s in columns.stride()[1:]))]
+    for dim in range(1, columns.ndim):
+        if columns.shape[dim] > 1:
+            first = columns.narrow(dim, 0, 1)
+            columns = first if torch.equal(columns, first.expand_as(columns)) else columns
+    return columns
 
 
-def total(terms: Iterable[Tensor | None]) -> Tensor | None:
-    present = [term for term in terms if term is not None]
-    return reduce(torch.add, present) if present else None
+def _union(columns: Tensor, width: int) -> tuple[Tensor | None, Tensor]:
+    """Each element's columns without repeats, and the new slot of each old one.
 
-
-def _times(factor: Tensor | float | None, term: Tensor | None) -> Tensor | None:
-    if factor is None or term is None:
-        return None
-    return term if isinstance(factor, int) and factor == 1 else factor * term
-
-
-def elementwise(
-    y: Tensor,
-    operands: Sequence[object],
-    first: Sequence[Tensor | float],
-    second: dict[tuple[int, int], Tensor | float | None],
-) -> Jet:
-    """The chain rule, given the partial derivatives of `y` by each operand.
-
-    `second[i, j]` is given for `i <= j`, and left out where it is zero.
+    If that leaves more than half of the coordinates, the dense form is as cheap.
     """
-    jets = {i: u.broadcast_to(y) for i, u in enumerate(operands) if isinstance(u, Jet)}
-    run = common(jet.run for jet in jets.values())
-    slopes = total(_times(first[i], jet.slopes) for i, jet in jets.items())
-    terms = [_times(first[i], jet.laplacian) for i, jet in jets.items()]
-    for (i, j), curvature in second.items():
-        if curvature is not None and i in jets and j in jets:
-            factor = curvature if i == j else 2 * curvature
-            terms.append(_times(factor, (jets[i].slopes * jets[j].slopes).sum(0)))
-    assert slopes is not None
-    return Jet(y, slopes, total(terms), next(iter(jets.values())).points, run)
+    ordered, order = columns.sort(dim=0, descending=True)
+    is_new = (ordered.diff(dim=0, prepend=ordered[:1] + 1) != 0) & (ordered >= 0)
+    ranks = (is_new.cumsum(0) - 1).clamp(min=0)
+    slots = int(ranks.max()) + 1
+    if 2 * slots > width:
+        return None, columns.clamp(min=0)
+    union = columns.new_full((slots, *columns.shape[1:]), -1)
+    return union.scatter_reduce(0, ranks, ordered, "amax"), ranks.scatter(0, order, ranks)
 
 
-def linear(y: Tensor, op: Callable[..., Tensor], operands: Sequence[Any], run: int) -> Jet:
-    """For an `op` that is linear in all `operands` together, some of which may be constants."""
-    jets = [u for u in operands if isinstance(u, Jet)]
-
-    def on_jets(*parts: Tensor | None) -> Tensor:
-        given = iter(parts)
-        filled = ((u, next(given) if isinstance(u, Jet) else None) for u in operands)
-        return op(*(_zeros_like(value_of(u), y) if part is None else part for u, part in filled))
-
-    slopes = torch.vmap(on_jets)(*(jet.slopes for jet in jets))
-    is_flat = all(jet.laplacian is None for jet in jets)
-    laplacian = None if is_flat else on_jets(*(jet.laplacian for jet in jets))
-    return Jet(y, slopes, laplacian, jets[0].points, run)
+def _regrouped(jet: Jet, columns: Tensor | None, slots: Tensor) -> Jet:
+    """The jet with other columns, to whose `slots` its slopes are added."""
+    slopes, slots = torch.broadcast_tensors(jet.slopes, slots)
+    shape = jet.width if columns is None else len(columns), *slopes.shape[1:]
+    slopes = slopes.new_zeros(()).expand(shape).scatter_add(0, slots, slopes)
+    return jet._replace(slopes=slopes, columns=columns)
 
 
-def _zeros_like(constant: object, y: Tensor) -> Tensor:
-    return torch.zeros_like(constant) if isinstance(constant, Tensor) else y.new_zeros(())
+def dense(jet: Jet) -> Jet:
+    return jet if jet.columns is None else _regrouped(jet, None, jet.columns.clamp(min=0))
 
 
-def bilinear(y: Tensor, op: Callable[[Tensor, Tensor], Tensor], a: Any, b: Any, run: int) -> Jet:
-    """The product rule, for an `op` that is linear in each of `a` and `b`."""
-    parts = []
-    if isinstance(a, Jet):
-        parts.append(linear(y, lambda t: op(t, value_of(b)), [a], run))
-    if isinstance(b, Jet):
-        parts.append(linear(y, lambda t: op(value_of(a), t), [b], run))
-    if len(parts) == 1:
-        return parts[0]
-    cross = 2 * torch.vmap(op)(a.slopes, b.slopes).sum(0)
-    laplacian = total([cross, *(part.laplacian for part in parts)])
-    return Jet(y, parts[0].slopes + parts[1].slopes, laplacian, a.points, run)
+def aligned(*jets: Jet) -> list[Jet]:
+    """The jets with as many dims, and with the same columns wherever they meet in a broadcast."""
+    ndim = max(jet.ndim for jet in jets)
+    lifted = [jet.lifted(ndim) for jet in jets]
+    parts = [jet.columns for jet in lifted if jet.columns is not None]
+    if len(parts) < len(jets):
+        return list(map(dense, lifted))
+    if all(part is parts[0] or torch.equal(part, parts[0]) for part in parts):
+        return lifted
+    shape = map(max, *(part.shape[1:] for part in parts))
+    sizes = (-1, *shape)
+    union, slots = _union(torch.cat([part.expand(sizes) for part in parts]), jets[0].width)
+    if union is None:
+        return list(map(dense, lifted))
+    pieces = slots.split([len(part) for part in parts])
+    return [_regrouped(jet, union, piece) for jet, piece in zip(lifted, pieces, strict=True)]
+
+
+def added(*terms: Jet | None) -> Jet:
+    jets = aligned(*(term for term in terms if term is not None))
+    slopes = reduce(torch.add, (jet.slopes for jet in jets))
+    return jets[0]._replace(slopes=slopes, laplacian=reduce(plus, (j.laplacian for j in jets)))
+
+
+def _folded(tensor: Tensor, dims: Sequence[int]) -> Tensor:
+    """Move `dims` into the slots, leaving them with size 1."""
+    sizes = [1 if dim in dims else tensor.shape[dim] for dim in range(1 - tensor.ndim, 0)]
+    return tensor.movedim(tuple(dims), tuple(range(1, len(dims) + 1))).reshape(-1, *sizes)
+
+
+def varying(jet: Jet, dims: Sequence[int]) -> list[int]:
+    """Those of `dims` along which the columns differ. All dims count from the end."""
+    return [] if jet.columns is None else [dim for dim in dims if jet.columns.shape[dim] > 1]
+
+
+def widened(jet: Jet, dims: Sequence[int]) -> Jet:
+    """The jet with the same columns all along `dims`, so that an op may combine those elements."""
+    if jet.columns is None or not (dims := varying(jet, dims)):
+        return jet
+    union, slots = _union(_folded(jet.columns, dims), jet.width)
+    front = tuple(range(1, len(dims) + 1))
+    slots = slots.reshape(jet.columns.movedim(tuple(dims), front).shape).movedim(front, tuple(dims))
+    return _regrouped(jet, union, slots)
+
+
+def summed(jet: Jet, dims: Sequence[int]) -> Jet:
+    """The sum over `dims`, which stay with size 1. Nothing larger than the result is made."""
+    mixed = varying(jet, dims)
+    if alike := [dim for dim in dims if dim not in mixed]:
+        jet = jet.map(lambda t: t.sum(alike, keepdim=True))
+    if jet.columns is None or not mixed:
+        return jet
+    laplacian = None if jet.laplacian is None else jet.laplacian.sum(mixed, keepdim=True)
+    jet_by_slot = jet._replace(slopes=_folded(jet.slopes, mixed), laplacian=laplacian)
+    return _regrouped(jet_by_slot, *_union(_folded(jet.columns, mixed), jet.width))
+
+
+def reshaped(jet: Jet, shape: Sequence[int]) -> Jet:
+    laplacian = None if jet.laplacian is None else jet.laplacian.reshape(shape)
+    slopes, columns = jet.slopes.reshape(len(jet.slopes), *shape), jet.columns
+    if columns is not None:
+        # A run of old dims makes a run of new ones. Only runs whose columns vary are written out.
+        before, after = _boundaries(jet.shape), _boundaries(shape)
+        shared = sorted({*before} & {*after})
+        runs_before, runs_after = (
+            [sum(boundary < end for boundary in shared) for end in ends] for ends in (before, after)
+        )
+        vary = {run for run, size in zip(runs_before, columns.shape[1:], strict=True) if size > 1}
+        old, new = (
+            [size if run in vary else 1 for run, size in zip(runs, sizes, strict=True)]
+            for runs, sizes in ((runs_before, jet.shape), (runs_after, shape))
+        )
+        columns = compact(columns.expand(-1, *old).reshape(len(columns), *new))
+    return Jet(slopes, laplacian, columns, jet.width)
+
+
+def _boundaries(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[: dim + 1]) for dim in range(len(shape))]
