@@ -106,7 +106,9 @@ class Carrier:
         try:
             with Undo() as undo:
                 return general_rule(step, self._start_nodes, undo)
-        except RuntimeError as error:  # Passes through all of `f` ask less of an op, or say why not.
+        except (
+            RuntimeError
+        ) as error:  # Passes through all of `f` ask less of an op, or say why not.
             raise NotCoveredError from error
 
 

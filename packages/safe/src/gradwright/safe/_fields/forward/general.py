@@ -24,8 +24,8 @@ from .step import Step
 
 # Ops that combine elements only along the dims that they save.
 _ALONG_DIMS = frozenset(
-    """prod var std amax amin max min logsumexp linalg_vector_norm cumprod logcumsumexp cummax cummin
-    sort topk roll glu""".split()  # noqa: SIM905
+    """prod var std amax amin max min logsumexp linalg_vector_norm cumprod logcumsumexp cummax
+    cummin sort topk roll glu""".split()  # noqa: SIM905
 )
 # Ops whose result is sparse, so that slopes in its shape could be far larger than it is.
 _SPARSE = ("to_sparse", "sparse_coo", "sparse_compressed", "sparse_mask", "sparse_sampled")
@@ -66,7 +66,9 @@ class _Passes:
             return [None] * len(inputs)
         rows = [row for _, row in live]
         run = partial(pull_back.gradients, create_graph=create_graph)
-        if len(rows[0]) > 1 and not (private.in_transform() or any(map(is_custom, pull_back.nodes))):
+        if len(rows[0]) > 1 and not (
+            private.in_transform() or any(map(is_custom, pull_back.nodes))
+        ):
             with suppress(RuntimeError):  # Some backward has no batched form.
                 return list(run(rows, is_grads_batched=True))
         found = zip(*map(run, zip(*rows, strict=True)), strict=True)
@@ -83,9 +85,8 @@ class _Passes:
 
 def _with_shared_columns(step: Step, jets: list[Jet]) -> tuple[list[Jet], bool]:
     """Jets whose slots can pass through the op one by one, and whether it is pointwise."""
-    if not is_custom(step.node) and any(jet.columns is not None for jet in jets):
-        if op_name(step.node) in _ALONG_DIMS and len(step.jets) == 1 and jets[0].ndim:
-            return [widened(jets[0], step.dims())], False
+    if not is_custom(step.node) and op_name(step.node) in _ALONG_DIMS and jets[0].ndim:
+        return [widened(step.jet, step.dims())], False
     if is_pointwise(step.node) and all(list(jet.shape) == step.shape for jet in jets):
         return aligned(*jets), True
     return list(map(dense, jets)), False

@@ -7,46 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ..._gradients.passes import Pullback
 from ..._shared import torch_private as private
 from ..._shared.graph import recording
-from ..._shared.nests import leaves
-from ..._shared.ops.table import DETACHED
 from ..._shared.undo import Undo, interruptible
 from ..independence import refuse_mixing
 from ..operators import jacobian, laplacian
 from ..points import Dims, check_coordinates, columns_of
 from .carry import Carrier
 from .jet import Jet, NotCoveredError, dense, plus
+from .observer import Observer
 
 # Up to this many coordinates, keeping track of columns costs more than it saves.
 _FEW = 8
-
-
-class _Observer(TorchFunctionMode):
-    """Notices what `f` does that its graph will not show."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.ran_without_graph = self.set_hooks = False
-
-    def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
-            self.ran_without_graph |= not torch.is_grad_enabled()
-            self.set_hooks |= func is Tensor.register_hook or func is Tensor.retain_grad
-            if func in DETACHED and torch.is_grad_enabled():
-                if any(getattr(u, "requires_grad", False) for u in leaves([args, kwargs])):
-                    raise RuntimeError(
-                        f"torch has no derivative of `{func.__name__}`, and takes its result for "
-                        "a constant. Write it in plain ops, or give it a backward in a custom "
-                        "Function."
-                    )
-        return func(*args, **kwargs)
 
 
 def _start(points: Tensor, columns: Sequence[int]) -> Jet:
@@ -55,7 +29,7 @@ def _start(points: Tensor, columns: Sequence[int]) -> Jet:
     slots = torch.tensor([[[slot_of.get(i, -1) for i in range(points.shape[1])]]], device="cpu")
     slots = slots.to(points.device)
     jet = Jet((slots >= 0).to(points.dtype), None, slots, len(columns))
-    jet = dense(jet) if len(columns) <= _FEW or private.layers_of(points)[-1].is_meta else jet
+    jet = dense(jet) if len(columns) <= _FEW or points.is_meta else jet
     return jet.fitted(points.shape, points.dtype, points.device)
 
 
@@ -71,9 +45,9 @@ def _carried(y: Tensor, points: Tensor, chunks: list[list[int]]) -> tuple[Tensor
     # An infinite slope, as `sqrt` has behind a `relu` that is off, meets a zero. That does not show
     # whether an op selected it, which makes the product 0, or whether the product has another
     # limit, as in `(x**4).sqrt()`. Backward passes meet the selection last.
-    if not private.layers_of(y)[-1].is_meta:
-        if any(private.anywhere(~t.isfinite()) for t in (whole, curvature) if t is not None):
-            raise NotCoveredError
+    parts = [] if whole.is_meta else [t for t in (whole, curvature) if t is not None]
+    if any(private.anywhere(~t.isfinite()) for t in parts):
+        raise NotCoveredError
     return whole, curvature
 
 
@@ -81,7 +55,9 @@ def _by_backward_passes(
     y: Tensor, points: Tensor, columns: list[int], create_graph: bool
 ) -> tuple[Tensor, Tensor]:
     if y.is_complex():
-        real, imag = (_by_backward_passes(t, points, columns, create_graph) for t in (y.real, y.imag))
+        real, imag = (
+            _by_backward_passes(t, points, columns, create_graph) for t in (y.real, y.imag)
+        )
         return torch.complex(real[0], imag[0]), torch.complex(real[1], imag[1])
     options: dict[str, Any] = {"dims": columns, "create_graph": create_graph}
     return jacobian(y, points, **options), laplacian(y, points, **options).view(y.shape)
@@ -92,9 +68,25 @@ def _derivatives(
     f: Callable[[Tensor], Tensor], x: Tensor, chunks: list[list[int]], differentiable: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The three results, at points `x` that require grad."""
-    points = x.view_as(x)
-    with Undo(), _Observer() as observer:
-        y = f(points.clone())  # `f` may change its argument.
+    points, observer = x.view_as(x), Observer()
+    with Undo() as undo:
+        with observer:
+            y = f(points.clone())  # `f` may change its argument.
+        _check_result(y, x, observer)
+        undo.set(observer, "mutes_hooks", True)
+        if y.grad_fn is not None and y.numel() and chunks and not observer.needs_whole_passes:
+            with suppress(NotCoveredError):
+                with torch.set_grad_enabled(differentiable), private.without_autocast():
+                    slopes, curvature = _carried(y, points, chunks)
+                refuse_mixing(Pullback([y], [points]), y, y.shape[:1])
+                if curvature is None:  # A sum of no elements gives the zeros a graph.
+                    curvature = y[..., None][..., :0].sum(-1)
+                return y, slopes, curvature
+        columns = [column for chunk in chunks for column in chunk]
+        return y, *_by_backward_passes(y, points, columns, differentiable)
+
+
+def _check_result(y: object, x: Tensor, observer: Observer) -> None:
     if not isinstance(y, Tensor):
         raise TypeError(f"`f` must return a Tensor, got {type(y).__name__}")
     if y.shape[:1] != x.shape[:1]:
@@ -106,16 +98,6 @@ def _derivatives(
             "`f` computes its result under torch.no_grad or inference_mode, which hides its "
             "derivatives. Put that around the call of forward_laplacian instead."
         )
-    if y.grad_fn is not None and y.numel() and chunks and not observer.set_hooks:
-        with suppress(NotCoveredError):
-            with torch.set_grad_enabled(differentiable), private.without_autocast():
-                slopes, curvature = _carried(y, points, chunks)
-            refuse_mixing(Pullback([y], [points]), y, y.shape[:1])
-            if curvature is None:  # A sum of no elements gives the zeros a graph.
-                curvature = y[..., None][..., :0].sum(-1)
-            return y, slopes, curvature
-    columns = [column for chunk in chunks for column in chunk]
-    return y, *_by_backward_passes(y, points, columns, differentiable)
 
 
 def forward_laplacian(

@@ -42,8 +42,9 @@ def _select(step: Step) -> Jet:
 
 @rule("slice")
 def _slice(step: Step) -> Jet:
-    part = slice(*map(step.saved, ("start", "end", "step")))
-    return step.jet.moved(lambda t: t[(..., part, *[slice(None)] * (-1 - step.dim()))])
+    index = [slice(None)] * -step.dim()
+    index[0] = slice(*map(step.saved, ("start", "end", "step")))
+    return step.jet.moved(lambda t: t[(..., *index)])
 
 
 @rule("flip")
@@ -64,7 +65,7 @@ def _split(step: Step) -> list[Jet | None]:
     columns = None if jet.columns is None else jet.columns.expand_as(jet.slopes)
     parts = [[None] * len(sizes) if t is None else t.split(sizes, dim) for t in (*jet[:2], columns)]
     return [
-        reshaped(Jet(s, lap, c if c is None else compact(c), jet.width), result.shape)  # type: ignore[arg-type]
+        reshaped(Jet(s, lap, c if c is None else compact(c), jet.width), result.shape)
         if 0 not in result.shape
         else None
         for s, lap, c, result in zip(*parts, step.results, strict=True)

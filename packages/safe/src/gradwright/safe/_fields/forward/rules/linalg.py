@@ -64,7 +64,7 @@ def _convolution(step: Step) -> Jet:
 
     def convolve(t: Tensor) -> Tensor:
         flat = torch.convolution(t.flatten(0, -jet.ndim), weight, None, *options)
-        return flat.unflatten(0, t.shape[: 1 - jet.ndim])
+        return flat.reshape(*t.shape[: 1 - jet.ndim], *flat.shape[1:])
 
     return widened(jet, range(1 - jet.ndim, 0)).map(convolve)
 

@@ -125,6 +125,10 @@ def _div(step: Step) -> Jet | None:
     return quotient.curved(-2 * inner(quotient.slopes, b.slopes) / divisor)
 
 
+def _chosen(mask: Tensor, tensor: Tensor) -> Tensor:
+    return tensor.where(mask, 0)
+
+
 @rule("where masked_fill")
 def _where(step: Step) -> Jet:
     """A selection, and no product: an infinite slope on the other side leaves no NaN."""
@@ -132,7 +136,7 @@ def _where(step: Step) -> Jet:
     first = condition if op_name(step.node) == "where" else ~condition
     return added(
         *(
-            jet.lifted(ndim).map(partial(torch.where, chosen, other=0))
+            jet.lifted(ndim).map(partial(_chosen, chosen))
             for jet, chosen in zip(step.jets, (first, ~first), strict=False)
             if jet is not None
         )
