@@ -94,6 +94,12 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode<" in node.name()
 
 
+def custom_nodes_inside(node: Node) -> list[Node]:
+    """The custom nodes that the node of a backward rule may run, in a nested pass of its own."""
+    inner = [other for other in getattr(node, "inner_nodes", ()) if is_custom(other)]
+    return inner + [deeper for other in inner for deeper in custom_nodes_inside(other)]
+
+
 def hides_op(node: Node) -> bool:
     """Whether `node` wraps the real node of an in-place op on a view, which may be a custom one."""
     return type(node).__name__ == "CopySlices"

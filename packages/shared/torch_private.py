@@ -149,6 +149,23 @@ def one_recomputation() -> AbstractContextManager[Any]:
     return torch.utils.checkpoint.GraphExecGroup()
 
 
+def recomputation_key() -> Any:
+    """What a checkpoint now files its recomputed tensors under; None outside a backward pass."""
+    group, task = core._get_graph_exec_group(), running_backward_id()
+    return group if group is not None or task == -1 else task
+
+
+@contextmanager
+def recomputing_under(key: Any) -> Iterator[None]:
+    """Have checkpoints take their recomputed tensors from those filed under `key`."""
+    before = core._get_graph_exec_group()
+    try:
+        core._set_graph_exec_group(key)
+        yield
+    finally:
+        core._set_graph_exec_group(before)
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pair of saved-tensor hooks, as a checkpoint sets them, or None."""
     return core._autograd._top_saved_tensors_default_hooks(True)

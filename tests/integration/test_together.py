@@ -144,3 +144,27 @@ def test_ten_thousand_steps_hold_no_more_memory_than_one_thousand():
     (objects, resident), (objects_later, resident_later) = readings
     assert objects_later - objects < 100
     assert resident_later - resident < 2**22  # under 500 bytes a step
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_a_rule_does_not_hide_from_safe_a_backward_that_has_no_derivative(depth):
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = 3 * x**2
+            return x**3
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.slope
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            return Cube.apply(x) + x * x
+
+    layer, x = Layer(), torch.ones(1, requires_grad=True)
+    for _ in range(depth):
+        modules.attach(layer, modules.rules.ScaleGradient(1))
+    (first,) = safe.grad(layer(x).sum(), [x])
+    with pytest.raises(RuntimeError, match="`Cube` has no second derivative"):
+        safe.grad(first.sum(), [x])

@@ -192,3 +192,14 @@ def test_any_error_in_a_rule_names_it_and_its_layer():
     for _ in range(2):
         with pytest.raises(RuntimeError, match=r"mat1.*rule `BackwardFunction.*layer `Tanh`"):
             gradient(layer, torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("step_dtype", [None, "low"])
+def test_fake_quantize_works_in_float32_on_inputs_of_less_precision(low, step_dtype):
+    layer = rules.FakeQuantize(12, 0.0031).to(low if step_dtype else torch.float32)
+    wide, x = copy.deepcopy(layer).float(), (3 * torch.randn(300)).to(low)
+    y, expected = layer(x), wide(x.float())
+    assert torch.equal(y, expected.to(low))
+    (y.sum() + expected.sum()).backward()
+    assert_close(layer.step.grad, wide.step.grad.to(layer.step.dtype))

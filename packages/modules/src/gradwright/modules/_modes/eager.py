@@ -1,17 +1,21 @@
 """A ruled forward pass under plain autograd."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from torch.autograd import Function
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from .._runtime.backward import BackwardPass
 from .._runtime.call import BoundRule, Call, describe, freed
 from .._runtime.reach import reached, stops_at
+from .._runtime.recomputed import SharedReads
 from .._runtime.true_vjp import KeptGraph, stand_in
 from .._shared import torch_private as private
+from .._shared.graph import is_custom
+from .._shared.ops.correct import may_be_wrong
 from .._state.owners import differentiable, memo_of
 from .._state.templates import indices_in, object_hiding_tensors
 from .forward import Forward, named, refuse_stray
@@ -23,7 +27,9 @@ class EagerForward(Forward):
         memo = self.memo = memo_of(self.rule)
         self.training = getattr(self.layer, "training", True)
         may_mutate = memo.mutates or self.training not in memo.modes_seen
-        if may_mutate or self.inplace:
+        # A selective checkpoint, which is a dispatch mode, must see the same ops in both its runs.
+        selective = private.dispatch_mode_count() and private.in_recomputation()
+        if may_mutate or self.inplace or selective:
             self.copy_arguments()
         self.versions = [private.version_of(tensor) for tensor in self.tensors]
         self.entries: dict[int, Any] = {}  # the edge at which each true gradient is taken
@@ -39,6 +45,11 @@ class EagerForward(Forward):
         # A true gradient stops at forward's own alias or copy, so nothing may go around that.
         ends = [self.used[i] if i in self.entries else t for i, t in enumerate(self.tensors)]
         self.stops = stops_at({index: end for index, end in enumerate(ends) if end.requires_grad})
+
+    def forward(self) -> Any:
+        self.reads = SharedReads() if self.sources and private.in_recomputation() else None
+        with nullcontext() if self.reads is None else self.reads.saving():
+            return super().forward()
 
     def kept_index(self, tensor: Tensor) -> int:
         index = self.indices[tensor]
@@ -70,10 +81,14 @@ class EagerForward(Forward):
         doubtful = {s for p, s in self.places if p[1] != "parametrized" and not tensors[s].is_leaf}
         doubtful -= {index for place, index in self.places if place[1] == private.PARAMETERS}
         found: set[int] = set()
+        self.doubtful_nodes: list[Node] = []
         # Without `attach`, what the rule cannot reach gets no gradient, but an argument must.
         strict = self.attached or object_hiding_tensors([self.args, self.kwargs]) is not None
         if strict or doubtful or self.defaults or self.sources:
-            found, stray = reached(outputs, self.stops)
+            found, stray, nodes = reached(outputs, self.stops)
+            self.doubtful_nodes = [
+                node for node in nodes if is_custom(node) or may_be_wrong(type(node).__name__)
+            ]
             refuse_stray(self.rule, self.layer, stray if strict else None)
         unused = doubtful - found
         self.defaults = [
@@ -92,7 +107,7 @@ class EagerForward(Forward):
                 self.entries[index] = get_gradient_edge(used)
         true_vjp = None
         if (self.defaults and self.rule.needs_true_grad) or "vjp" in self.saves:
-            true_vjp = KeptGraph(outputs, self.entries, outputs[0].device.type)
+            true_vjp = KeptGraph(outputs, self.entries, self.reads, self.doubtful_nodes)
         state = {index for _, template in self.values for index in indices_in(template)}
         held = [(index, tensors[index], private.version_of(tensors[index])) for index in state]
         saved = [
@@ -119,6 +134,7 @@ class _Node(Function):
     def forward(ctx: Any, record: tuple[Call, list[Tensor], list[Tensor]], *inputs: Tensor) -> Any:
         call, tensors, returned = record
         ctx.call = call
+        ctx.inner_nodes = getattr(call.true_vjp, "doubtful_nodes", ())  # see `custom_nodes_inside`
         ctx.set_materialize_grads(False)
         if call.saved:
             ctx.save_for_backward(*[tensors[index] for index in call.saved])
@@ -137,10 +153,13 @@ class _Node(Function):
             count = len(call.outputs)
             cotangents = tuple(map(_sum, cotangents[:count], cotangents[count:]))
         run = BackwardPass(call, call.table(ctx.saved_tensors), ctx.needs_input_grad[1:], ctx)
-        gradients = run.run(cotangents)
+        reads = call.true_vjp and call.true_vjp.reads
+        with reads.reading() if reads else nullcontext():
+            gradients = run.run(cotangents)
         holds_tensors = call.held or call.true_vjp or call.containers or call.inner
         if holds_tensors and not private.backward_keeps_graph():
             ctx.call, ctx.culprit = None, call.culprit()  # autograd frees only what it saved
+            ctx.inner_nodes = ()
         return None, *gradients
 
 

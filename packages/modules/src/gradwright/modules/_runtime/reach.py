@@ -29,11 +29,11 @@ def stops_at(sources: dict[int, Tensor]) -> Stops:
 
 def reached(
     outputs: Sequence[Tensor], stops: Stops, compiled: bool = True
-) -> tuple[set[int], str | None]:
+) -> tuple[set[int], str | None, set[Any]]:
     """Walk back from `outputs` as far as `stops`, in the graph of each `torch.func` level.
 
-    Returns the indices that were met, and a description of anything else that was. Unless
-    `compiled`, the walk also ends at a region that `torch.compile` made.
+    Returns the indices that were met, a description of anything else that was, and the nodes on
+    the way. Unless `compiled`, the walk also ends at a region that `torch.compile` made.
     """
     found: set[int] = set()
     stray = None
@@ -56,7 +56,7 @@ def reached(
                     is_leaf = type(edge[0]).__name__ == "AccumulateGrad"
                     pending.append(edge[0].variable if is_leaf else edge)
     keep_freeable(seen)
-    return found, stray
+    return found, stray, seen
 
 
 def stray_among(outputs: list[Tensor], sources: list[Tensor]) -> str | None:

@@ -6,22 +6,24 @@ pass from firing the tensors' hooks, or from running on into an earlier call of 
 Under `torch.func` there may be no graph to keep, so forward runs again.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
 
 from .._shared import nests
+from .._shared.ops.correct import correct
 from .._shared.torch_private import BUFFERS, base_of, layers_of, outside_vmaps, traceable_grad
 from .._shared.undo import Undo, interruptible
 from .._state.owners import Place, holdings
 from .._state.substitution import substituted
 from .._state.templates import indices_in
 from .call import Gradients
+from .recomputed import SharedReads
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -55,17 +57,26 @@ def _paired(roots: Sequence[Any], cotangents: Gradients) -> tuple[list[Any], lis
 class KeptGraph:
     """Differentiates the graph that forward built. It holds edges, so it keeps no output alive."""
 
-    def __init__(self, outputs: Sequence[Tensor], sources: dict[int, Any], device: str) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        sources: dict[int, Any],
+        reads: SharedReads | None,
+        doubtful_nodes: list[Node],
+    ) -> None:
         self.roots = [get_gradient_edge(y) if y.requires_grad else None for y in outputs]
-        self.sources = sources
-        self.device = device
+        self.sources, self.reads, self.device = sources, reads, outputs[0].device.type
+        # Those whose derivative torch may get wrong. Nobody else can find them behind the rule.
+        self.doubtful_nodes = doubtful_nodes
 
     def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
         roots, given = _paired(self.roots, cotangents)
         if not roots:
             return [None] * len(indices)
-        has_autocast = torch.amp.is_autocast_available(self.device)
-        with torch.autocast(self.device, enabled=False) if has_autocast else nullcontext():
+        with Undo() as undo:
+            if torch.amp.is_autocast_available(self.device):
+                undo.enter_context(torch.autocast(self.device, enabled=False))
+            correct(self.doubtful_nodes, undo, math.inf if torch.is_grad_enabled() else 1)
             return torch.autograd.grad(
                 roots,
                 [self.sources[index] for index in indices],

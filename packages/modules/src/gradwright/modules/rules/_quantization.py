@@ -42,6 +42,7 @@ class ClippedStraightThrough(BackwardModule):
 
     def backward(self, grad: Tensor) -> Tensor:
         x: Tensor = self._operands()[0]
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # or the bounds would be rounded
         return grad * ((x >= self.low) & (x <= self.high))
 
 
@@ -76,17 +77,22 @@ class LearnedStepSize(BackwardModule):
 
     def backward(self, grad: Tensor) -> Tensor:
         step = self.step
-        v: Tensor = self._operands()[0] / step
+        v = _in_steps(self._operands()[0], step)
         inside: Tensor = (v > self.low) & (v < self.high)
         if self.needs_grad(step):
             slope = torch.where(inside, v.round() - v, v.clamp(self.low, self.high))
             scale = self.grad_scale
             if scale is None:
                 scale = (max(v.numel() // step.numel(), 1) * max(self.high, 1)) ** -0.5
-            # Summed in the step's precision, which may be higher.
-            total = (grad * slope).to(step.dtype).sum_to_size(step.shape)
-            self.set_grad_of(step, total * scale)
+            total = (grad * slope).sum_to_size(step.shape)
+            self.set_grad_of(step, (total * scale).to(step.dtype))
         return grad * inside
+
+
+def _in_steps(x: Tensor, step: Tensor) -> Tensor:
+    """`x / step`, in float32 at least: bfloat16 cannot tell 100.3 from 100.5."""
+    wide = torch.promote_types(torch.promote_types(x.dtype, step.dtype), torch.float32)
+    return x.to(wide) / step.to(wide)
 
 
 class RotationTrick(BackwardModule):
@@ -202,12 +208,17 @@ class FakeQuantize(Layer):
         self.set_backward_function(rule)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x / self.step).clamp(self.low, self.high).round() * self.step
+        levels = _in_steps(x, self.step).clamp(self.low, self.high).round()
+        # As for `x * step`, a step without dimensions leaves a float input's dtype alone.
+        keeps = x.is_floating_point() and self.step.dim() == 0 and x.dim() > 0
+        dtype = x.dtype if keeps else torch.promote_types(x.dtype, self.step.dtype)
+        return (levels * self.step).to(dtype)
 
     @torch.no_grad()
     def calibrate(self, x: Tensor) -> "FakeQuantize":
         """Set `step` to LSQ's initial value, `2 · mean|x| / √high`, and return the layer."""
-        total = x.abs().to(self.step.dtype).sum_to_size(self.step.shape)
+        wide = torch.promote_types(self.step.dtype, torch.float32)
+        total = x.abs().to(wide).sum_to_size(self.step.shape)
         step = 2 * total * self.step.numel() / (max(x.numel(), 1) * math.sqrt(max(self.high, 1)))
         self.step.copy_(torch.where(step > 0, step, self.step))
         return self

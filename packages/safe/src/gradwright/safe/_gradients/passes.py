@@ -14,7 +14,7 @@ from torch.autograd.graph import GradientEdge, Node
 from .._arguments import Differentiable
 from .._graph import Graph, has_graph, nodes_below
 from .._shared import torch_private as private
-from .._shared.graph import edge_of, hides_op, is_custom
+from .._shared.graph import custom_nodes_inside, edge_of, hides_op, is_custom
 from .._shared.nests import leaves
 from .._shared.ops.correct import correct, may_be_wrong
 from .._shared.ops.formulas import Gradients
@@ -233,6 +233,9 @@ class Pullback:
             for node in careful if create_graph else ():
                 if is_custom(node) or hides_op(node):
                     watch.follow(node, self.on_path[node])
+                for inner in custom_nodes_inside(node):
+                    edges = enumerate(inner.next_functions)
+                    watch.follow(inner, [at for at, (child, _) in edges if child is not None])
             for node in self._hooked:
                 undo.hook(node.register_hook, partial(watch.check_hooked, node))
             # Given tensors, `grad` would itself go to the mode, which is off while it handles that.
