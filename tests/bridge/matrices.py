@@ -31,6 +31,7 @@ BUILDERS = {
     "uncoalesced": uncoalesced,
     "csr": csr,
     "coo to csr": lambda values: coo(values).to_sparse_csr(),
+    "csc": lambda values: dense(values).to_sparse_csc(),
     "from dense": lambda values: dense(values).to_sparse(),
     "arithmetic": lambda values: (coo(values) * 0.25 + coo(0.75 * values)).t().t(),
 }

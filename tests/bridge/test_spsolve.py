@@ -1,6 +1,8 @@
 """`spsolve`, against dense `torch.linalg.solve`."""
 
 import functools
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -8,10 +10,10 @@ import scipy.sparse
 import scipy.sparse.linalg
 import torch
 from torch import func
-from torch.autograd import grad
+from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
-from gradwright.bridge import spsolve
+from gradwright.bridge import factorized, spsolve
 from tests.bridge.matrices import BUILDERS, INDICES, VALUES, LargestTensor, dense, grid_laplacian
 from tests.bridge.modes import HESSIANS, JACOBIANS
 
@@ -49,7 +51,7 @@ def test_three_orders_through_torchs_own_constructors(layout):
     assert_close(*results)
 
 
-@pytest.mark.parametrize("layout", ["coo", "csr"])
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 def test_a_leaf_gets_a_gradient_in_its_own_pattern(layout, dtype):
     values = (VALUES + 1j * VALUES.flip(0) if dtype.is_complex else VALUES).to(dtype)
@@ -64,7 +66,9 @@ def test_a_leaf_gets_a_gradient_in_its_own_pattern(layout, dtype):
 @pytest.mark.parametrize("layout", ["coo", "csr"])
 def test_one_factorisation_and_nothing_dense(layout, monkeypatch):
     calls, splu = [], scipy.sparse.linalg.splu
-    monkeypatch.setattr(scipy.sparse.linalg, "splu", lambda *a: calls.append(a) or splu(*a))
+    monkeypatch.setattr(
+        scipy.sparse.linalg, "splu", lambda *a, **k: calls.append(a) or splu(*a, **k)
+    )
     values, build = grid_laplacian(30, layout)
     with LargestTensor() as largest:
         x = torch.vmap(functools.partial(spsolve, build(values)))(torch.ones(2, 900).double())
@@ -131,7 +135,7 @@ def test_empty_systems_integers_and_compiled_callers():
 
 
 def test_bad_input_is_named():
-    with pytest.raises(TypeError, match="sparse COO or CSR"):
+    with pytest.raises(TypeError, match="sparse COO, CSR or CSC"):
         spsolve(dense(VALUES), B)
     with pytest.raises(ValueError, match=r"square.*\(3, 2\)"):
         spsolve(torch.ones(3, 2).to_sparse(), B)
@@ -139,3 +143,105 @@ def test_bad_input_is_named():
         spsolve((INDICES, VALUES), torch.ones(3, 1, 1))
     with pytest.raises(ValueError, match="index"):
         spsolve((INDICES + 1, VALUES), B)
+
+
+def test_many_solves_share_one_factorisation_to_the_third_order():
+    calls = []
+
+    def counted(matrix):
+        calls.append(matrix)
+        return scipy.sparse.linalg.splu(matrix)
+
+    results = []
+    for make in (
+        lambda values: factorized((INDICES, values), solver=counted),
+        lambda values: functools.partial(torch.linalg.solve, dense(values)),
+    ):
+        values = VALUES.clone().requires_grad_()
+        solve, orders = make(values), []
+        y = solve(solve(solve(B).sin()).exp())
+        for _ in range(3):
+            (y,) = grad(y.sin().sum(), values, create_graph=True)
+            orders.append(y)
+        results.append(orders)
+    assert_close(*results)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("solver", [None, scipy.sparse.linalg.splu])
+@pytest.mark.parametrize("kinds", [(1, 1j), (1j, 1), (1j, 1j)])
+def test_real_and_complex_parts_mix(kinds, solver):
+    values, b = (
+        (t + kind * t.flip(0) / 3).requires_grad_()
+        for t, kind in zip((VALUES, torch.stack([B, B**2], 1)), kinds, strict=True)
+    )
+    solve = lambda values, b: spsolve((INDICES, values), b, solver=solver)  # noqa: E731
+    assert gradcheck(solve, (values, b), check_forward_ad=True)
+    assert gradgradcheck(solve, (values, b), check_fwd_over_rev=True)
+
+
+class Inverse:
+    """A solver in single precision that ignores `trans`, as a Cholesky solver would."""
+
+    def __init__(self, matrix):
+        self.inverse = np.linalg.inv(matrix.toarray()).astype(np.float32)
+
+    def solve(self, b, trans):
+        return self.inverse @ b
+
+
+def test_the_users_solver_is_refined_and_checked():
+    full = dense(VALUES) @ dense(VALUES).T
+    got = func.jacrev(factorized(full.to_sparse(), solver=Inverse))(B)
+    assert_close(got, full.inverse(), rtol=1e-10, atol=1e-12)
+    lopsided = torch.tensor([[1.0, 30], [0, 1]]).to_sparse()
+    with pytest.raises(RuntimeError, match="`solver` is wrong: with trans='T'"):
+        factorized(lopsided, solver=Inverse)
+    with pytest.raises(TypeError, match="method solve"):
+        factorized(lopsided, solver=lambda matrix: types.SimpleNamespace())
+
+
+def test_the_factors_go_with_the_backward_pass():
+    made = []
+
+    def solver(matrix):
+        made.append(weakref.ref(factors := Inverse(matrix)))
+        return factors
+
+    x = spsolve(torch.eye(3).to_sparse(), B.clone().requires_grad_(), solver=solver)
+    x.sum().backward(retain_graph=True)
+    assert made[0]() is not None
+    x.sum().backward()
+    assert made[0]() is None
+    with pytest.raises(RuntimeError, match="a second time"):
+        x.sum().backward()
+
+
+def test_a_scipy_matrix_is_a_constant_that_leaves_the_precision_alone():
+    solve = factorized(scipy.sparse.csr_array(dense(VALUES).numpy()))
+    assert_close(func.jacrev(solve)(B.float()), dense(VALUES).inverse().float())
+
+
+def test_a_symmetric_matrix_with_small_pivots_is_solved_accurately():
+    full = torch.tensor([[2e-3, 1, 0], [1, 1e-14, 1], [0, 1, 3e-3]], dtype=torch.float64)
+    assert_close(spsolve(full.to_sparse(), B), torch.linalg.solve(full, B), rtol=1e-10, atol=0)
+
+
+def test_random_patterns_are_solved_or_called_singular():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        full = random.integers(1, 4, (16, 16)) * (random.random((16, 16)) < 0.17) * 1.0
+        x = spsolve(scipy.sparse.coo_array(full), torch.ones(16).double(), on_failure="nan")
+        assert x.isnan().any() == (np.linalg.matrix_rank(full) < 16)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_failed_example_leaves_shared_gradients_alone(bad):
+    def solve(values, b):
+        return spsolve((INDICES, values), b, on_failure="nan")
+
+    expected = func.jacrev(lambda v, b: torch.linalg.solve(dense(v), b), (0, 1))(VALUES, B)
+    for transform in (func.jacrev, func.jacfwd):
+        loads, matrices = torch.stack([B, B * bad]), torch.stack([VALUES, VALUES * bad, 0 * VALUES])
+        assert_close(transform(torch.vmap(solve, (None, 0)))(VALUES, loads)[0], expected[0])
+        assert_close(transform(torch.vmap(solve, (0, None)), 1)(matrices, B)[0], expected[1])

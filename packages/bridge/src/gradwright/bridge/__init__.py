@@ -6,7 +6,7 @@ from ._check import check_derivatives
 from ._diff_function import DiffFunction, create_autograd_function
 from ._implicit import implicit
 from ._numpy_op import NumpyOp, numpy_op
-from ._spsolve import spsolve
+from ._spsolve import factorized, spsolve
 
 __all__ = [
     "DiffFunction",
@@ -14,6 +14,7 @@ __all__ = [
     "argmin",
     "check_derivatives",
     "create_autograd_function",
+    "factorized",
     "from_casadi",
     "implicit",
     "numpy_op",

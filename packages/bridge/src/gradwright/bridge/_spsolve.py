@@ -1,77 +1,96 @@
-"""`spsolve`: a sparse linear solve, factorised once for its value and all its derivatives."""
+"""`factorized` and `spsolve`: sparse linear solves on one factorisation.
 
-from collections.abc import Sequence
-from typing import Any
+With x = A⁻¹b, the tangent is A⁻¹(db - dA·x). The gradient of b is u = A⁻ᴴ∇x, and that of the entry
+Aᵢⱼ is -uᵢ·conj(xⱼ). Each is a solve again, so the same two rules give every order.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ._autograd.node import untraced
-from ._calls.binding import BARE, BARE_PATHS
-from ._calls.results import read_outputs
+from ._autograd.node import Kernel, run, run_linear, untraced
+from ._calls.errors import require_callable
 from ._data import sparse, templates
-from ._data.arrays import Array, inexact, on_host, to_view, widened
-from ._data.vectors import as_vector
-from ._op import SolverOp
-from ._solve.failure import NoSolution
-from ._solve.linear import SolveFailed, Solver, SparseSolver
-from ._solve.solution import Solution, SolutionCall, output_space
-from ._solve.system import Equations, System
+from ._data.arrays import CPU, Array, Group, inexact, to_tensor, to_view, widened, with_precision
+from ._shared import torch_private as private
+from ._solve.failure import BUGS, NoSolution, SolveFailed, require_choice
+from ._solve.lu import SparseFactors
+
+_FAILED = -1  # in place of the number of a matrix that has no factors
 
 
-def spsolve(A: Any, b: Tensor, *, on_failure: Any = "raise") -> Tensor:
-    """Solve `A @ x = b` for a sparse square matrix, with SciPy's LU factorisation.
+def factorized(
+    A: Any,
+    *,
+    solver: Callable[[Any], Any] | None = None,
+    on_failure: Literal["raise", "nan"] = "raise",
+) -> Callable[[Tensor], Tensor]:
+    """Factor a sparse square matrix once, for any number of differentiable solves.
 
-    One factorisation, in double precision, serves the solution and every derivative, in both modes
-    and to any order. Nothing of size n × n is ever dense.
+    The factors, in double precision, serve every solution and every derivative, in both modes and
+    to any order. They are freed once the returned function and the graphs of its results are.
+    Nothing of size n × n is ever dense.
 
     Args:
-        A: A sparse COO or CSR tensor, `[n, n]`, which is differentiated by its stored values. Or
-            the pair `(indices, values)` of `torch.sparse_coo_tensor`, `[2, nnz]` and `[nnz]`: torch
-            cannot take a sparse tensor through forward mode, `vmap` or `jacrev`, but it can these.
-        b: `[n]` or `[n, k]`.
-        on_failure: With `"nan"`, a singular matrix gives NaN and sends back a zero gradient.
+        A: A sparse COO, CSR or CSC tensor, `[n, n]`, which is differentiated by its stored values.
+            Or the pair `(indices, values)` of `torch.sparse_coo_tensor`, `[2, nnz]` and `[nnz]`:
+            torch cannot take a sparse tensor through forward mode, `vmap` or `jacrev`, but it can
+            these. Or a SciPy sparse matrix, which is a constant.
+        solver: Replaces SciPy's `splu`. It gets a SciPy CSC array, and returns an object with the
+            method `solve(b, trans="N" | "T")`. A symmetric matrix is only ever solved with `"N"`.
+            Each solution is checked, and refined if it is only approximate.
+        on_failure: With `"nan"`, a singular matrix, or a column of `b` that is not finite, gives
+            NaN and sends back a zero gradient.
 
     Returns:
-        x, of the shape of `b` and the dtype that `A` and `b` promote to.
+        The function `solve(b) -> x`, for a dense `b` of shape `[n]` or `[n, k]`. x has that shape,
+        and the dtype that `A` and `b` promote to; with a SciPy matrix, the precision of `b`.
 
     Raises:
         RuntimeError: If `A` is singular, or holds NaN or infinity.
     """
-    op = _SpsolveOp(spsolve, None, 1, on_failure)
-    x: Tensor = untraced(_call, op, A, b)
-    return x
+    return untraced(_Factorized, A, None, solver, on_failure)
 
 
-def _call(op: "_SpsolveOp", matrix: Any, b: Any) -> Any:
+def spsolve(
+    A: Any,
+    b: Tensor,
+    *,
+    solver: Callable[[Any], Any] | None = None,
+    on_failure: Literal["raise", "nan"] = "raise",
+) -> Tensor:
+    """Solve `A @ x = b` for a sparse square matrix. This is `factorized(A, ...)(b)`."""
+    _require_right_side(b)
+    return untraced(_Factorized, A, len(b), solver, on_failure)(b)
+
+
+def _require_right_side(b: Any) -> None:
     if not isinstance(b, Tensor) or b.layout is not torch.strided:
         raise TypeError(f"`b` must be a dense tensor, but got {templates.describe(b)}.")
     if b.ndim not in (1, 2):
         raise ValueError(f"`b` must be [n] or [n, k], but got shape {tuple(b.shape)}.")
-    op._pattern, values = _parts(matrix, len(b))
-    if values.device != b.device:
-        raise ValueError(f"`A` is on {values.device} and `b` on {b.device}; move one of them.")
-    dtype = torch.promote_types(values.dtype, b.dtype)
-    dtype = dtype if inexact(dtype) else torch.get_default_dtype()
-    op._rounding = np.finfo(np.float32).eps if widened(values.dtype) != values.dtype else 0
-    return op(values.to(dtype), b.to(dtype))
 
 
-def _parts(matrix: Any, n: int) -> tuple[sparse.Pattern, Tensor]:
+def _parts(matrix: Any, n: int | None) -> tuple[sparse.Pattern, Tensor]:
     if isinstance(matrix, Tensor) and sparse.is_matrix(matrix):
-        if matrix.shape != (n, n):
-            raise ValueError(
-                f"`A` must be square, with a row for each of the {n} rows of `b`, but has shape "
-                f"{tuple(matrix.shape)}."
-            )
         return sparse.split(matrix)
+    if hasattr(matrix, "tocoo"):
+        matrix = matrix.tocoo()
+        indices = sparse.constant(torch.from_numpy(np.array([matrix.row, matrix.col], np.int64)))
+        values = torch.from_numpy(matrix.data.astype(np.result_type(matrix.dtype, np.float32)))
+        return sparse.Pattern(indices, matrix.shape, torch.sparse_coo), values
     if not (isinstance(matrix, (tuple, list)) and len(matrix) == 2):
         got = templates.describe(matrix)
         if isinstance(matrix, Tensor):
             got = f"a {matrix.layout} tensor of shape {tuple(matrix.shape)}"
         raise TypeError(
-            f"`A` must be a sparse COO or CSR matrix, or (indices, values), but got {got}."
+            "`A` must be a sparse COO, CSR or CSC matrix, a SciPy sparse matrix, or "
+            f"(indices, values), but got {got}."
         )
     indices, values = (t if isinstance(t, Tensor) else torch.as_tensor(t) for t in matrix)
     if values.ndim != 1 or indices.shape != (2, len(values)) or inexact(indices.dtype):
@@ -80,68 +99,154 @@ def _parts(matrix: Any, n: int) -> tuple[sparse.Pattern, Tensor]:
             f"{indices.dtype} {tuple(indices.shape)} and {tuple(values.shape)}."
         )
     indices = sparse.constant(indices.to(values.device, torch.int64, copy=True))
-    return sparse.Pattern(indices, (n, n), torch.sparse_coo), values
+    if n is None:  # a regular matrix has an entry in its last row
+        n = int(indices.max()) + 1 if len(values) else 0
+    # A copy, so that the values stay those that were factored.
+    return sparse.Pattern(indices, (n, n), torch.sparse_coo), values.clone()
 
 
-class _SpsolveOp(SolverOp):
-    """The op (values, b) -> x for one pattern."""
+class _Factorized:
+    """What `factorized` returns."""
 
-    _pattern: sparse.Pattern
-    _rounding: Any  # see `SparseSolver`
+    def __init__(self, matrix: Any, n: int | None, solver: Any, on_failure: str) -> None:
+        require_choice(on_failure)
+        if solver is not None:
+            require_callable("solver", solver)
+        self.is_constant, self.lenient = hasattr(matrix, "tocoo"), on_failure == "nan"
+        self.pattern, self.values = _parts(matrix, n)
+        self._require_size(self.pattern.shape[0] if n is None else n)
+        factorise = _Factorise(self.pattern, solver, self.lenient)
+        (self.numbers,) = run(factorise, [self.values.detach()])
+        self.factors = factorise.factors
 
-    def _new_call(self) -> "_SpsolveCall":
-        return _SpsolveCall(self)
+    def _require_size(self, n: int) -> None:
+        if self.pattern.shape != (n, n):
+            raise ValueError(
+                f"`A` must be square, with a row for each of the {n} rows of `b`, but has shape "
+                f"{self.pattern.shape}."
+            )
+
+    def __call__(self, b: Tensor) -> Tensor:
+        return untraced(self._solve, b)
+
+    def _solve(self, b: Tensor) -> Tensor:
+        _require_right_side(b)
+        self._require_size(len(b))
+        if self.values.device != b.device and not self.is_constant:
+            raise ValueError(f"`A` is on {self.values.device} and `b` on {b.device}; move one.")
+        dtype = torch.promote_types(self.values.dtype, b.dtype)
+        if self.is_constant and inexact(b.dtype):
+            dtype = with_precision(dtype, b.dtype.to_real())
+        dtype = dtype if inexact(dtype) else torch.get_default_dtype()
+        kernel = _Solve(self.pattern, self.factors, False, self.lenient)
+        columns = (b if b.ndim == 2 else b[:, None]).to(dtype)
+        x, solved = run(kernel, [self.values, self.numbers, columns])
+        if self.lenient:
+            x = x.where(solved.to(x.device), math.nan)
+        return x if b.ndim == 2 else x.squeeze(1)
 
 
-class _Factors(Solution):
-    """The solution with the factors of A, which solve in the real coordinates of a `Space`."""
+class _Factorise(Kernel):
+    """Values `[*batch, nnz]` -> the number of each example's entry in `factors`."""
 
-    def __init__(self, x: Array, factors: SparseSolver) -> None:
-        super().__init__(x.reshape(-1).view(np.float64))
-        self.shape, self.dtype, self.factors = x.shape, x.dtype, factors
+    def __init__(self, pattern: sparse.Pattern, solver: Any, lenient: bool) -> None:
+        self.pattern, self.solver, self.lenient = pattern, solver, lenient
+        self.factors: list[SparseFactors] = []
 
-    def solve(self, right: Array, transposed: bool) -> Array:
-        b = np.ascontiguousarray(right).view(self.dtype).reshape(self.shape)
-        return self.factors.solve(b, transposed).reshape(-1).view(np.float64)
-
-
-class _SpsolveCall(SolutionCall):
-    may_change = False
-
-    def __init__(self, op: _SpsolveOp) -> None:
-        super().__init__(op)
-        self.solutions: list[_Factors] = []
-        self.factorised: tuple[int, SparseSolver] | None = None
-
-    def solve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values, b = (to_view(t.detach().to(widened(t.dtype))) for t in on_host(inputs))
-        # Under vmap over b alone, every example's values are the same memory.
-        if self.factorised is None or self.factorised[0] != inputs[0].data_ptr():
-            matrix = self.op._pattern.to_scipy(values)
+    def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
+        dtype = operands[0].dtype
+        rounding = float(np.finfo(np.float32).eps) if widened(dtype) != dtype else 0
+        values, numbers = _in_double(operands[0]), np.full(self.batch, _FAILED)
+        for index in np.ndindex(*self.batch):
+            matrix = self.pattern.to_scipy(values[index])
             try:
-                factors = SparseSolver(matrix, np.finfo(np.float64).eps, self.op._rounding)
+                self.factors.append(SparseFactors(matrix, rounding=rounding, solver=self.solver))
+                numbers[index] = len(self.factors) - 1
             except SolveFailed as failure:
-                raise NoSolution(f"The matrix of `spsolve` {failure}.") from None
-            self.factorised = inputs[0].data_ptr(), factors
-        x = self.factorised[1].solve(b, False)
-        self.solutions.append(_Factors(x, self.factorised[1]))
-        return read_outputs(self, x)
+                if not self.lenient:
+                    raise NoSolution(f"The sparse matrix {failure}.").at(index) from None
+            except Exception as error:
+                if not self.lenient or isinstance(error, BUGS):
+                    raise
+        return [to_tensor(numbers, None, CPU, False)]
 
-    def blank(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        self.result, self.output_paths = BARE, BARE_PATHS
-        return [torch.zeros_like(inputs[1])]
 
-    def examine_all(self, examples: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
-        solutions, self.solutions, self.factorised = self.solutions, [], None
-        return solutions
+class _Solve(Kernel):
+    """(values, the number of their factors, b `[n, k]`) -> x, and which columns were solved.
 
-    def equations(self, solution: Any, outputs: Sequence[Tensor]) -> Equations:
-        def equations(z: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-            (x,) = output_space(outputs).split(z, outputs)
-            return as_vector([self.op._pattern.multiply(inputs[0], x) - inputs[1]])
+    x is zero where the matrix has no factors, and if `lenient` in a column that is not finite. So
+    no NaN meets a gradient that the examples share.
+    """
 
-        return equations
+    def __init__(
+        self, pattern: sparse.Pattern, factors: list[SparseFactors], transposed: bool, lenient: bool
+    ) -> None:
+        self.pattern, self.factors = pattern, factors
+        self.transposed, self.lenient = transposed, lenient
 
-    def solver_of(self, solution: Any, system: System) -> Solver:
-        factors: _Factors = solution
-        return factors
+    def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
+        _, numbers, b = operands
+        count, (n, k) = math.prod(self.batch), b.shape[-2:]
+        numbers, right = to_view(numbers).reshape(count), _in_double(b).reshape(count, n, k)
+        x = np.zeros_like(right)
+        for number in set(numbers.tolist()) - {_FAILED}:
+            sharing = np.flatnonzero(numbers == number)
+            columns = right[sharing].transpose(1, 0, 2).reshape(n, len(sharing) * k)
+            try:
+                found = self.factors[number].solve(columns, self.transposed)
+            except SolveFailed as failure:
+                raise RuntimeError(f"The sparse matrix {failure}.") from None
+            x[sharing] = found.reshape(n, len(sharing), k).transpose(1, 0, 2)
+        solved = np.ones((count, k), bool)
+        if self.lenient:
+            solved = (numbers != _FAILED)[:, None] & np.isfinite(x).all(1)
+            x = np.where(solved[:, None], x, 0)
+        return [
+            to_tensor(x.reshape(b.shape), b.dtype, b.device, False),
+            to_tensor(solved.reshape(*self.batch, k), None, CPU, False),
+        ]
+
+    def keep(self, operands: Sequence[Any], results: Sequence[Tensor]) -> Sequence[Any]:
+        return operands[0], operands[1], results[0]
+
+    def _again(self, values: Tensor, numbers: Tensor, right: Tensor, transposed: bool) -> Tensor:
+        kernel = copy.copy(self)
+        kernel.transposed, kernel.lenient = transposed, False
+        return run_linear(kernel, [values, numbers, right])[0]
+
+    def pullback(self, node: Any, cotangents: Group) -> Group:
+        if cotangents[0] is None:
+            return None, None, None
+        values, numbers, x = node.saved_tensors
+        u = self._again(values, numbers, cotangents[0], not self.transposed)
+        if not private.backward_keeps_graph():  # the factors go with the saved tensors
+            node.kernel = _Solve(self.pattern, [], False, False)
+        if not node.needs_input_grad[1]:
+            return None, None, u
+        left, right = (x, u) if self.transposed else (u, x)
+        rows, columns = self.pattern.indices
+        if x.shape[-1] == 1:  # torch gathers along the last axis several times as fast
+            terms = _gather(-left.squeeze(-1), rows) * _gather(right.squeeze(-1), columns).conj()
+        else:
+            terms = (-left.index_select(-2, rows) * right.index_select(-2, columns).conj()).sum(-1)
+        return terms if values.is_complex() else terms.real, None, u
+
+    def pushforward(self, saved: Sequence[Any], tangents: Group) -> Group:
+        (values, numbers, x), (of_values, _, right) = saved, tangents
+        if of_values is not None:
+            rows, columns = self.pattern.indices
+            if self.transposed:
+                rows, columns, of_values = columns, rows, of_values.conj()
+            terms = of_values.unsqueeze(-1) * x.index_select(-2, columns)
+            change = terms.new_zeros(x.shape).index_add(-2, rows, terms)
+            right = -change if right is None else right - change
+        return None if right is None else self._again(values, numbers, right, self.transposed), None
+
+
+def _gather(vectors: Tensor, indices: Tensor) -> Tensor:
+    return vectors.index_select(-1, indices)
+
+
+def _in_double(tensor: Tensor) -> Array:
+    array = to_view(tensor.detach())
+    return array.astype(np.result_type(array.dtype, np.float64), copy=False)

@@ -31,7 +31,7 @@ def require_dense(call: Binding, i: int, t: Tensor) -> None:
         raise TypeError(
             f"`{call.name}` got a {next((k for k in kinds if kinds[k]), 'sparse')} tensor for "
             f"{input_name(call, i)}; expected a dense tensor that holds its values, "
-            "or a sparse COO or CSR matrix."
+            "or a sparse COO, CSR or CSC matrix."
         )
 
 

@@ -16,7 +16,7 @@ from .._shared import torch_private as private
 from .._shared.graph import walk
 from .arrays import Array, Unfit, as_array, to_view
 
-LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
+LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 class Pattern:
@@ -36,7 +36,7 @@ class Pattern:
         if values.ndim > 1:
             raise TypeError("A sparse matrix has no batch axes; drop `vectorized=True`.")
         matrix = sparse.coo_array((values, self.coordinates), self.shape, copy=True)
-        return matrix.tocsr() if self.layout is torch.sparse_csr else matrix
+        return matrix.asformat(str(self.layout).removeprefix("torch.sparse_"))
 
     def to_torch(self, values: Tensor) -> Tensor:
         """Return a sparse tensor that is differentiable by `values`, to any order."""
@@ -70,7 +70,7 @@ class Pattern:
 def is_matrix(tensor: Tensor) -> bool:
     if tensor.layout not in LAYOUTS or tensor.ndim != 2:
         return False
-    return tensor.layout is torch.sparse_csr or not tensor.dense_dim()
+    return not tensor.is_sparse or not tensor.dense_dim()
 
 
 def split(matrix: Tensor) -> tuple[Pattern, Tensor]:
@@ -150,7 +150,7 @@ class _Assemble(_PatternFunction):
         parts = pattern.indices, values.detach().clone(), pattern.shape
         matrix = torch.sparse_coo_tensor(*parts, device=values.device, check_invariants=False)
         matrix = matrix.coalesce()
-        return matrix.to_sparse_csr() if pattern.layout is torch.sparse_csr else matrix
+        return matrix.to_sparse(layout=pattern.layout)
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:

@@ -12,6 +12,12 @@ from .._data.arrays import CPU, Shape, with_precision, zeros
 from .._shared import nests
 from .._shared.nests import is_tensor
 
+BUGS = (TypeError, NameError, AttributeError, ImportError, LookupError)  # never a failed example
+
+
+class SolveFailed(Exception):
+    """A linear system has no reliable solution. The message says why, of its matrix."""
+
 
 class NoSolution(RuntimeError):
     """The solver failed, or what it returned is not a solution."""

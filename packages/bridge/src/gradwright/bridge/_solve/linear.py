@@ -6,15 +6,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from .._data.arrays import Array
+from .failure import SolveFailed as SolveFailed
+from .lu import SparseFactors, require_regular
 
 Product = Callable[[Array], Array]
 KRYLOV_METHODS = ("cg", "minres", "bicgstab", "gmres")
 _RESTART = 50
 _REFINEMENTS = 12
-
-
-class SolveFailed(Exception):
-    """The linear system has no reliable solution. The message says why."""
 
 
 class Solver(Protocol):
@@ -23,20 +21,12 @@ class Solver(Protocol):
 
 
 def factorise(matrix: Any, eps: float) -> Solver:
-    return (DenseSolver if isinstance(matrix, np.ndarray) else SparseSolver)(matrix, eps)
+    return (DenseSolver if isinstance(matrix, np.ndarray) else SparseFactors)(matrix, eps)
 
 
 def _require_finite(entries: Array) -> None:
     if not np.isfinite(entries).all():
         raise SolveFailed("has entries that are NaN or infinite")
-
-
-def _require_regular(condition: float, eps: float) -> None:
-    if not condition * eps < 0.1:
-        raise SolveFailed(
-            f"is singular (condition number {condition:.1e}), so the solution is not locally "
-            "unique. Add the equations that pin it down, or regularise the problem"
-        )
 
 
 class DenseSolver:
@@ -55,7 +45,7 @@ class DenseSolver:
             )
         except np.linalg.LinAlgError:
             condition = np.inf
-        _require_regular(condition, eps)
+        require_regular(condition, eps)
         self.inverse: Array = inverse / columns.T / rows.T
 
     def solve(self, right: Array, transposed: bool) -> Array:
@@ -66,54 +56,6 @@ class DenseSolver:
 def _largest(matrix: Array, axis: int) -> Array:
     largest = np.abs(matrix).max(axis=axis, keepdims=True, initial=0)
     return np.where(largest > 0, largest, 1)
-
-
-class SparseSolver:
-    """SuperLU's factors of a SciPy sparse matrix, real or complex. `right` may be `[n, k]`.
-
-    `rounding` is the precision that the entries were computed in, if that is coarser than `eps`.
-    """
-
-    def __init__(self, matrix: Any, eps: float, rounding: float = 0) -> None:
-        from scipy.sparse import linalg
-
-        matrix, size = matrix.tocsc(), matrix.shape[0]
-        _require_finite(matrix.data)
-        self.factors: Any = None
-        if not size:
-            return
-        magnitudes, ones = abs(matrix), np.ones(size)
-        # Where the diagonal dominates no rows are swapped, and a symmetric ordering fills in less.
-        dominant = (2.001 * magnitudes.diagonal() >= magnitudes.T @ ones).all()
-        try:
-            self.factors = linalg.splu(matrix, "MMD_AT_PLUS_A" if dominant else "COLAMD")
-        except RuntimeError:  # a pivot is exactly zero
-            _require_regular(np.inf, eps)
-        # Rounding hides most singularities from SuperLU. A step of the power method estimates the
-        # norm of the inverse, of the matrix scaled so that its units do not look like one.
-        rows = magnitudes @ ones
-        columns = magnitudes.T @ (1 / rows)
-        probe = np.random.default_rng(0).standard_normal(size).astype(matrix.dtype)
-        with np.errstate(all="ignore"):
-            v = self.solve(rows * probe, False)
-            u = self.solve(columns**2 * v, True)
-            condition = float(np.linalg.norm(rows * u) / np.linalg.norm(columns * v))
-        _require_regular(condition, eps)
-        # Rounding the entries makes a singular matrix regular, but only just: the terms of uᴴAv,
-        # for the vectors that A shrinks most, then cancel to within their own rounding errors.
-        if condition * rounding > 1:
-            entries = matrix.tocoo()
-            terms = u[entries.row].conj() * entries.data * v[entries.col]
-            if abs(terms.sum()) < rounding * np.linalg.norm(terms):
-                raise SolveFailed(
-                    "is singular to within the rounding of its entries. Add the equations that pin "
-                    "the solution down, or build the matrix in double precision"
-                )
-
-    def solve(self, right: Array, transposed: bool) -> Array:
-        if not right.size:
-            return right.copy()
-        return np.ascontiguousarray(self.factors.solve(right, "H" if transposed else "N"))
 
 
 class KrylovSolver:

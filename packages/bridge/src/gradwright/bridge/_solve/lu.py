@@ -1,0 +1,164 @@
+"""The factors of one SciPy sparse matrix, by SuperLU or by the user's solver."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._data.arrays import Array
+from .failure import SolveFailed
+
+_EPS = float(np.finfo(np.float64).eps)
+_BACKWARD_ERROR = 1e-11  # the largest residual, relative to |A|·|x| + |b|, of a solve that counts
+_REFINEMENTS = 12
+
+
+class SparseFactors:
+    """Solves with a real or complex matrix and with its conjugate transpose.
+
+    Args:
+        matrix: A square SciPy sparse matrix, in double precision.
+        eps: A matrix counts as singular from the condition number 0.1 / eps.
+        rounding: The precision that the entries were computed in, if that is coarser.
+        solver: As for `factorized`.
+
+    Raises:
+        SolveFailed: If the matrix is singular or not finite.
+    """
+
+    def __init__(
+        self,
+        matrix: Any,
+        eps: float = _EPS,
+        rounding: float = 0,
+        solver: Callable[[Any], Any] | None = None,
+    ) -> None:
+        from scipy.sparse import csgraph, linalg
+
+        self.matrix = matrix = matrix.tocsc()
+        self.magnitudes, self.is_users = abs(matrix), solver is not None
+        if not matrix.shape[0]:
+            return
+        if not np.isfinite(matrix.data).all():
+            raise SolveFailed("has entries that are NaN or infinite")
+        full_diagonal = matrix.diagonal().all()
+        # SuperLU reads past the end of its arrays if it runs out of rows to pivot on.
+        if not full_diagonal and csgraph.structural_rank(matrix != 0) < matrix.shape[0]:
+            raise SolveFailed(
+                "is singular whatever its values, as when a row or a column is empty. Add the "
+                "equations that pin the solution down"
+            )
+        if solver is not None:
+            self.factors = solver(matrix.copy())
+            if not callable(getattr(self.factors, "solve", None)):
+                raise TypeError(
+                    "`solver` must return an object with a method solve(b, trans=...), as "
+                    f"scipy.sparse.linalg.splu does, but returned a {type(self.factors).__name__}."
+                )
+            self._require_regular(eps, rounding)
+            return
+        try:
+            if full_diagonal and self._suits_diagonal_pivots():
+                self.factors = symmetric_lu(matrix, 1e-3)
+                if self._require_regular(eps, rounding):
+                    return
+            self.factors = linalg.splu(matrix)
+        except RuntimeError:  # a pivot is exactly zero
+            require_regular(np.inf, eps)
+        self._require_regular(eps, rounding)
+
+    @functools.cached_property
+    def is_hermitian(self) -> bool:
+        difference = abs(self.matrix - self.matrix.conj().T) - 8 * _EPS * self.magnitudes
+        return bool((difference.data <= 0).all())
+
+    def _suits_diagonal_pivots(self) -> bool:
+        """Where no rows need be swapped, a symmetric ordering fills in far less."""
+        dominant = (2.001 * self.magnitudes.diagonal() >= self.magnitudes.sum(0)).all()
+        return bool(dominant) or self.is_hermitian
+
+    def _require_regular(self, eps: float, rounding: float) -> bool:
+        """Raise for a singular matrix, and tell whether the factors solve accurately.
+
+        Rounding hides most singularities from SuperLU. A step of the power method estimates the
+        norm of the inverse, of the matrix scaled so that its units do not look like one.
+        """
+        matrix, size = self.matrix, self.matrix.shape[0]
+        rows = self.magnitudes @ np.ones(size)
+        columns = self.magnitudes.T @ (1 / rows)
+        probe = rows * np.random.default_rng(0).standard_normal(size).astype(matrix.dtype)
+        with np.errstate(all="ignore"):
+            v = self.solve(probe, False)
+            u = self.solve(columns**2 * v, True)
+            condition = float(np.linalg.norm(rows * u) / np.linalg.norm(columns * v))
+        require_regular(condition, eps)
+        # Rounding the entries makes a singular matrix regular, but only just: the terms of uᴴAv,
+        # for the vectors that A shrinks most, then cancel to within their own rounding errors.
+        if condition * rounding > 1:
+            entries = matrix.tocoo()
+            terms = u[entries.row].conj() * entries.data * v[entries.col]
+            if abs(terms.sum()) < rounding * np.linalg.norm(terms):
+                raise SolveFailed(
+                    "is singular to within the rounding of its entries. Add the equations that pin "
+                    "the solution down, or build the matrix in double precision"
+                )
+        terms = self.magnitudes @ np.abs(v) + np.abs(probe)
+        return bool((np.abs(matrix @ v - probe) <= 1e-2 * _BACKWARD_ERROR * terms).all())
+
+    def solve(self, right: Array, transposed: bool) -> Array:
+        """Return the solution for a right-hand side `[n]` or `[n, k]`."""
+        if not right.size:
+            return right.copy()
+        if np.iscomplexobj(right) and not np.iscomplexobj(self.matrix.data):
+            return self.solve(right.real, transposed) + 1j * self.solve(right.imag, transposed)
+        right = right.astype(self.matrix.dtype, copy=False)
+        if self.is_users:
+            return self._checked_solve(right, transposed and not self.is_hermitian)
+        return np.ascontiguousarray(self.factors.solve(right, "H" if transposed else "N"))
+
+    def _checked_solve(self, right: Array, transposed: bool) -> Array:
+        """Call the user's solver, and again on what it left over until that is small."""
+        matrix = self.matrix.conj().T if transposed else self.matrix
+        magnitudes = self.magnitudes.T if transposed else self.magnitudes
+        solution, rest, before = np.zeros_like(right), right, np.inf
+        for _ in range(_REFINEMENTS):
+            if transposed:
+                found = np.conj(self.factors.solve(np.conj(rest), trans="T"))
+            else:
+                found = np.asarray(self.factors.solve(rest.copy(), trans="N"))
+            if found.size != right.size:
+                raise ValueError(
+                    f"`solver` must solve for shape {right.shape}, but returned {found.shape}."
+                )
+            solution = solution + found.reshape(right.shape)
+            rest = right - matrix @ solution
+            terms = (magnitudes @ np.abs(solution) + np.abs(right)).max(0)
+            errors = np.abs(rest).max(0) / np.where(terms > 0, terms, 1)
+            # NaN must reach the gradient, where a GradScaler looks for it.
+            error = np.where(np.isfinite(right).all(0), errors, 0).max()
+            if error <= _BACKWARD_ERROR:
+                return solution
+            if not error < before / 2:
+                break
+            before = error
+        raise SolveFailed(
+            f"is singular, or `solver` is wrong: with trans={'T' if transposed else 'N'!r} it left "
+            f"a relative residual of {error:.1e}"
+        )
+
+
+def symmetric_lu(matrix: Any, threshold: float) -> Any:
+    """Factor with pivots on the diagonal, unless one is below `threshold` times its column."""
+    from scipy.sparse import linalg
+
+    options = {"SymmetricMode": True}
+    return linalg.splu(matrix, "MMD_AT_PLUS_A", diag_pivot_thresh=threshold, options=options)
+
+
+def require_regular(condition: float, eps: float) -> None:
+    if not condition * eps < 0.1:
+        raise SolveFailed(
+            f"is singular (condition number {condition:.1e}), so the solution is not locally "
+            "unique. Add the equations that pin it down, or regularise the problem"
+        )
