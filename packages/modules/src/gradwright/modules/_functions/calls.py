@@ -33,6 +33,8 @@ _READS_NO_VALUES = frozenset({"get", "size", "dim", "numel", "len"})  # `get` is
 class Operation(nn.Module):
     """The layer of a rule on a function: the spelling that the model used, or else the key."""
 
+    _is_operation = True
+
     def __init__(self, key: Callable[..., Any]) -> None:
         super().__init__()
         spelling = spelling_of(key)

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._runtime.call import BoundRule, describe
+from .._runtime.call import BoundRule, blind_to_twins, describe
 from .._runtime.scopes import active_scopes, within
+from .._shared import nests
 from .._shared import torch_private as private
 from .._shared.undo import interruptible
+from .._state.arguments import twins_among
 from .eager import EagerForward
 from .forward import Around, Forward
 from .traced import TracedForward
@@ -52,15 +54,31 @@ def apply_rule(
             f"torch.compile would drop {describe(rule, layer)} inside a torch.func transform; "
             "pass fullgraph=False to run it eagerly"
         )
+    has_twins = _has_twins(args, kwargs) and not blind_to_twins(rule)
+    if traced and has_twins:
+        raise RuntimeError(
+            f"torch.compile would hide from the layer under {describe(rule, layer)} that two of "
+            "its arguments are one tensor; pass fullgraph=False to run it eagerly"
+        )
     if traced:
         return TracedForward(rule, layer, args, kwargs, around, inplace).run()
-    mode = TransformedForward if transformed else EagerForward
+    # The layer must see twins as one, so its graph cannot tell their true gradients apart.
+    replays = has_twins and rule.needs_true_grad and not (rule._ready_made and rule._inputs_alike)
+    mode = TransformedForward if transformed or replays else EagerForward
     return _run(mode(rule, layer, args, kwargs, around, inplace))
 
 
 @interruptible
 def _run(forward: Forward) -> Any:
     return forward.run()
+
+
+def _has_twins(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a tensor that needs a gradient is passed twice."""
+    if len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor):
+        return False
+    tensors = filter(nests.is_tensor, nests.leaves((args, kwargs)))
+    return bool(twins_among([tensor for tensor in tensors if tensor.requires_grad]))
 
 
 def _in_order(

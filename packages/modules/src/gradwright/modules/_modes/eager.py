@@ -9,7 +9,7 @@ from torch.autograd import Function
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .._runtime.backward import BackwardPass
-from .._runtime.call import BoundRule, Call, describe, freed
+from .._runtime.call import BoundRule, Call, blind_to_twins, describe, freed
 from .._runtime.reach import reached, stops_at
 from .._runtime.recomputed import SharedReads
 from .._runtime.true_vjp import KeptGraph, stand_in
@@ -35,7 +35,11 @@ class EagerForward(Forward):
         self.entries: dict[int, Any] = {}  # the edge at which each true gradient is taken
         for index in self.sources:
             tensor = self.tensors[index]
-            if index in self.copies:
+            twins = (i for i in self.entries if i < self.arguments and self.tensors[i] is tensor)
+            twin = next(twins, None) if index < self.arguments else None
+            if twin is not None and not blind_to_twins(self.rule):
+                self.used[index] = self.used[twin]  # which takes the true gradient of both
+            elif index in self.copies:
                 if any(self.used[other] is self.used[index] for other in self.entries):
                     self.used[index] = tensor.clone()
                 self.entries[index] = get_gradient_edge(self.used[index])
@@ -46,7 +50,7 @@ class EagerForward(Forward):
         ends = [self.used[i] if i in self.entries else t for i, t in enumerate(self.tensors)]
         self.stops = stops_at({index: end for index, end in enumerate(ends) if end.requires_grad})
 
-    def forward(self) -> Any:
+    def forward(self) -> tuple[Any, Any]:
         self.reads = SharedReads() if self.sources and private.in_recomputation() else None
         with nullcontext() if self.reads is None else self.reads.saving():
             return super().forward()

@@ -12,7 +12,8 @@ from .._runtime.call import BoundRule, Call, TrueVjp, describe
 from .._runtime.true_vjp import is_weight
 from .._shared import nests
 from .._shared.nests import Placeholder
-from .._shared.torch_private import in_any_autocast, layers_of, version_of
+from .._shared.torch_private import has_tangent, in_any_autocast, layers_of, version_of
+from .._state.arguments import Swaps, lend, take_back
 from .._state.containers import Container, Entry, inner_entries
 from .._state.owners import (
     SETTINGS,
@@ -107,24 +108,28 @@ class Forward:
         for index, tensor in enumerate(self.originals):
             may_change = self.known_inplace is None or index in changed or tensor in copies
             if may_change and differentiable(tensor):
-                copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
+                if tensor not in copies:
+                    copies[tensor] = tensor.clone()
+                    copies[tensor].__dict__.update(_attributes(tensor))
                 self.used[index], self.copies[index] = copies[tensor], _changes(copies[tensor])
 
     def run(self) -> Any:
         self.prepare()
-        return self.finish(self.forward())
+        return self.finish(*self.forward())
 
-    def finish(self, result: Any) -> Any:
+    def finish(self, result: Any, snapshot: Any) -> Any:
         if not self.traced:  # Dynamo traces backward at once, so the owners still hold it all
             self.note_state()
         first = self.first = len(self.tensors)
-        self.result = nests.extract(result, self.tensors)
+        self.result = nests.extract(snapshot, self.tensors)
         results = self.tensors[first:]
         self.outputs = [first + at for at, y in enumerate(results) if differentiable(y)]
         outputs = [self.tensors[index] for index in self.outputs]
         mutated = self.mutated()
         edges = self.edges(outputs) if outputs else []
         self.check_transparent(result)
+        if not outputs and self.arguments:
+            self.check_idle(results)
         if edges:
             if "inputs" in self.saves:
                 for index in mutated:
@@ -176,18 +181,27 @@ class Forward:
             inner=self.inner,
         )
 
-    def forward(self) -> Any:
-        args, kwargs = self.given
-        if any(self.used[index] is not self.tensors[index] for index in range(self.arguments)):
-            args = tuple(nests.fill(arg, self.used) for arg in self.args)
-            kwargs = nests.fill(self.kwargs, self.used)
+    def forward(self) -> tuple[Any, Any]:
+        """What the layer returns, and a copy of the containers in that."""
         substitutes = [
             (place, self.used[index])
             for place, index in self.places
             if place[1] == "parametrized" or self.used[index] is not self.tensors[index]
         ]
-        forward = self.forward_of(self.rule)
-        return substituted(substitutes, lambda: forward(*args, **kwargs), self.traced)
+        forward, (args, kwargs) = self.forward_of(self.rule), self.given
+        swaps: Swaps = []
+        try:
+            args = tuple(
+                lend(*pair, self.used, swaps) for pair in zip(args, self.args, strict=True)
+            )
+            kwargs = {key: lend(kwargs[key], self.kwargs[key], self.used, swaps) for key in kwargs}
+            result = substituted(substitutes, lambda: forward(*args, **kwargs), self.traced)
+            # The result may hold a container that is about to get the caller's tensors back.
+            return result, nests.map_leaves(lambda tensor: tensor, result)
+        finally:
+            for value in (*self.given[0], *self.given[1].values()):
+                if swaps and not isinstance(value, Tensor):
+                    take_back(value, swaps)
 
     def forward_of(self, rule: BoundRule) -> Callable[..., Any]:
         forward = rule._call_impl_forward
@@ -231,6 +245,20 @@ class Forward:
             raise TypeError(
                 f"{describe(self.rule, self.layer)} needs a result made of tensors, tuples, "
                 f"lists, dicts and dataclasses, got a {type(hiding).__name__}"
+            )
+
+    def check_idle(self, results: list[Tensor]) -> None:
+        """A rule has no say in an integer or a boolean, which autograd takes for a constant."""
+        levels = (t for x in self.originals for t in ([x] if self.traced else layers_of(x)))
+        varies = any(level.requires_grad for level in levels)
+        varies = varies or (not self.traced and any(map(has_tangent, self.originals)))
+        # On a module, one that only adjusts the true gradient is right to leave none.
+        adjusts = self.known_inplace is None and self.rule._ready_made and "vjp" in self.saves
+        if results and varies and not adjusts:
+            raise RuntimeError(
+                f"{describe(self.rule, self.layer)} cannot act: a result of dtype "
+                f"{results[0].dtype} is not differentiable. Put the rule on a module that returns "
+                "floating-point numbers, such as `(x > 0).to(x.dtype)` or `rules.Spike`"
             )
 
     def note_state(self) -> None:
@@ -282,6 +310,11 @@ class Forward:
     def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
         """Record the call, and return its outputs with the node behind them."""
         raise NotImplementedError
+
+
+def _attributes(tensor: Tensor) -> dict[str, Any]:
+    """What the user has set on a tensor. That of a subclass may hold its data."""
+    return tensor.__dict__ if type(tensor) in (Tensor, torch.nn.Parameter) else {}
 
 
 def _changes(tensor: Tensor) -> int:

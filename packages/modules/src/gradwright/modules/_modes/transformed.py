@@ -1,4 +1,4 @@
-"""A ruled forward pass under `torch.func` or forward mode."""
+"""A ruled forward pass that takes true gradients from a second run, as under `torch.func`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from .._runtime.true_vjp import Replay, ReplayedGraph, random_state, stand_in
 from .._runtime.views import bound_to
 from .._shared import nests
 from .._shared import torch_private as private
+from .._state.arguments import twins_among
 from .._state.owners import SETTINGS, differentiable, memo_of
 from .._state.templates import indices_in
 from .forward import Forward, named, refuse_stray
@@ -87,7 +88,7 @@ class TransformedForward(Forward):
         ):
             return None
         table = [self.initial.get(s, self.tensors[s]).detach() for s in range(len(self.used))]
-        results = nests.leaves(self.replay.run(table))
+        results = nests.leaves(self.replay.run(table, twins_among(self.originals)))
         if any(differentiable(result) and private.has_tangent(result) for result in results):
             return f"a tensor that has a tangent, but {UNHELD}"
         return None
@@ -96,7 +97,8 @@ class TransformedForward(Forward):
         first, true_vjp = self.first, None
         if self.replay is not None:
             positions = [index - first for index in self.outputs]
-            true_vjp = ReplayedGraph(self.replay, describe(self.rule, self.layer), first, positions)
+            culprit, twins = describe(self.rule, self.layer), twins_among(self.originals)
+            true_vjp = ReplayedGraph(self.replay, culprit, first, positions, twins)
         call = self.record(edges, true_vjp, saved=range(len(self.tensors)))
         table = [self.initial.get(index, tensor) for index, tensor in enumerate(self.tensors)]
         for index in range(call.size):

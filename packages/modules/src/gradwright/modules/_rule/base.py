@@ -54,6 +54,7 @@ class BackwardModule(HoldsState, ABC):
     _disable_autograd_backward: bool = False
     _location: str = ""  # how errors name the layer, if its class is not enough
     _ready_made: bool = False  # whether `backward` is that of a class in `rules`
+    _inputs_alike: bool = False  # whether that class maps each true gradient in one linear way
     _is_mixin: ClassVar[bool] = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -24,6 +24,7 @@ class BoundRule(Protocol):
     needs_true_grad: bool
     _location: str
     _ready_made: bool
+    _inputs_alike: bool
     _kept: tuple[str, ...]
     _state: Any
     _link: Any
@@ -82,6 +83,13 @@ class Call:
         for index, tensor, _ in self.held:
             tensors[index] = tensor
         return tensors
+
+
+def blind_to_twins(rule: BoundRule) -> bool:
+    """Whether the layer is known to compute the same if two arguments are one tensor or two."""
+    layer = rule.get_layer()
+    is_torchs = type(layer).forward is nn.MultiheadAttention.forward if layer is not None else False
+    return (is_torchs or getattr(layer, "_is_operation", False)) and not rule.has_forward()
 
 
 def freed(culprit: str) -> RuntimeError:

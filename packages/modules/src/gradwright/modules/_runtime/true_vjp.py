@@ -9,6 +9,7 @@ Under `torch.func` there may be no graph to keep, so forward runs again.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,20 +72,23 @@ class KeptGraph:
 
     def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
         roots, given = _paired(self.roots, cotangents)
-        if not roots:
+        own = [index for index in indices if index in self.sources]  # a twin has no edge
+        if not roots or not own:
             return [None] * len(indices)
         with Undo() as undo:
             if torch.amp.is_autocast_available(self.device):
                 undo.enter_context(torch.autocast(self.device, enabled=False))
             correct(self.doubtful_nodes, undo, math.inf if torch.is_grad_enabled() else 1)
-            return torch.autograd.grad(
+            gradients = torch.autograd.grad(
                 roots,
-                [self.sources[index] for index in indices],
+                [self.sources[index] for index in own],
                 given,
                 retain_graph=True,
                 create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )
+        found = dict(zip(own, gradients, strict=True))
+        return [found.get(index) for index in indices]
 
 
 @dataclass
@@ -114,11 +118,13 @@ class Replay:
     random_state: list[Tensor]
 
     @interruptible
-    def run(self, table: list[Any]) -> Any:
-        """What forward returns for the tensors of `table`."""
+    def run(self, table: list[Any], twins: dict[int, int]) -> Any:
+        """What forward returns for the tensors of `table`, with `twins` as one tensor."""
         # Forward may change its arguments and buffers in place.
         for index in indices_in(self.arguments) + [s for p, s in self.places if p[1] == BUFFERS]:
             table[index] = table[index].clone()
+        for index, twin in twins.items():
+            table[index] = table[twin]
         args, kwargs = nests.fill(self.arguments, table)
         now = holdings(self.owners, traced=False)
         random_now = random_state(self.device)
@@ -141,33 +147,35 @@ class ReplayedGraph:
     culprit: str
     first: int  # the index of the result's first tensor
     outputs: list[int]  # the positions, among the result's tensors, of the differentiable ones
+    twins: dict[int, int]  # from an argument to the first one that is the same tensor
 
     def __call__(self, tensors: Gradients, indices: list[int], cotangents: Gradients) -> Gradients:
         given = {self.outputs[i]: g for i, g in enumerate(cotangents) if g is not None}
         if not given:
             return [None] * len(indices)
 
-        def run(*varied: Tensor) -> list[Tensor]:
+        def run(twins: dict[int, int], *varied: Tensor) -> list[Tensor]:
             table = list(tensors)
             for index, tensor in zip(indices, varied, strict=True):
                 table[index] = tensor
             outputs: list[Tensor] = []
-            nests.extract(self.replay.run(table), outputs)
-            return [
-                outputs[position].clone() for position in given
-            ]  # one may be a saved tensor itself
+            nests.extract(self.replay.run(table, twins), outputs)
+            return [outputs[at].clone() for at in given]  # one may be a saved tensor itself
 
-        with outside_vmaps(tensors):  # that of `jacrev` would refuse a dropout
-            again, pull_back = torch.func.vjp(run, *(tensors[index] for index in indices))[:2]
-        for position, output in zip(given, again, strict=True):
-            if _differs(output, tensors[self.first + position]):
-                raise RuntimeError(
-                    f"under torch.func, {self.culprit} runs forward again for its true gradient, "
-                    "and got another result; keep what forward reads in arguments, buffers or "
-                    "plain attributes, and draw from torch's global random generator"
-                )
-        gradients: Gradients = pull_back(list(given.values()))
-        return gradients
+        # Each place in which a tensor was passed has a gradient of its own, unless the layer
+        # computes something else when it sees that they are one. Then the first has it all.
+        for twins in [{}, self.twins] if self.twins else [{}]:
+            varied = [tensors[index] for index in indices]
+            with outside_vmaps(tensors):  # that of `jacrev` would refuse a dropout
+                again, pull_back = torch.func.vjp(partial(run, twins), *varied)[:2]
+            if not any(map(_differs, again, [tensors[self.first + at] for at in given])):
+                gradients: Gradients = pull_back(list(given.values()))
+                return gradients
+        raise RuntimeError(
+            f"{self.culprit} runs forward again for its true gradient, as it must under torch.func "
+            "or if one tensor is passed twice, and got another result; keep what forward reads in "
+            "arguments, buffers or plain attributes, and draw from torch's global random generator"
+        )
 
 
 def _differs(output: Tensor, earlier: Any) -> bool:

@@ -29,6 +29,7 @@ class ScaleGradient(BackwardModule):
     saves = ("vjp",)
     linear = True
     _shared = ("scale",)
+    _inputs_alike = True
 
     def __init__(self, scale: float | Tensor) -> None:
         super().__init__()
@@ -50,6 +51,7 @@ class GradientReversal(BackwardModule):
     saves = ("vjp",)
     linear = True
     _shared = ("scale",)
+    _inputs_alike = True
 
     def __init__(self, scale: float | Tensor = 1.0) -> None:
         super().__init__()

@@ -32,6 +32,7 @@ class EpsilonLRP(BackwardModule):
 
     saves = ("outputs", "vjp")
     linear = True
+    _inputs_alike = True
 
     def __init__(self, epsilon: float = 1e-6) -> None:
         super().__init__()
