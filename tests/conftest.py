@@ -6,7 +6,6 @@ import zlib
 import pytest
 import torch
 
-from gradwright.jacobian._graph.ops import OPS
 from tests import stand_in
 
 with contextlib.suppress(ModuleNotFoundError):  # The GPU checks run without it.
@@ -92,11 +91,3 @@ def _no_mode_left_behind():
         torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
     ]
     assert not left
-
-
-@pytest.fixture(autouse=True)
-def _own_table_of_ops():
-    """A site rule that a test registers, or a page of the manual, goes with that test."""
-    entries, version = dict(OPS.entries), OPS.version
-    yield
-    OPS.entries, OPS.version = entries, version

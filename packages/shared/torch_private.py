@@ -2,9 +2,10 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -14,9 +15,10 @@ from torch._functorch import eager_transforms, pyfunctorch
 from torch._functorch.eager_transforms import _autograd_grad
 from torch._subclasses import fake_tensor
 from torch.autograd import forward_ad
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 from torch.nn.utils import parametrize
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
 
 core: Any = torch._C
 functorch = core._functorch
@@ -100,6 +102,38 @@ def has_hooks(node: Node) -> bool:
     return bool(handle.hooks_dict_ref())
 
 
+def other_hooks_beside(handle: RemovableHandle) -> bool:
+    """Whether other Python hooks are registered where the hook of `handle` is."""
+    return len(handle.hooks_dict_ref() or ()) > 1
+
+
+# The names of nodes.
+LEAF = "torch::autograd::AccumulateGrad"
+ERROR = "torch::autograd::Error"
+COMPILED = "CompiledFunctionBackward"
+
+
+def is_builtin(name: str) -> bool:
+    """Whether nodes of this name run torch's own formula, and nothing else."""
+    is_generated = name[-1].isdigit() and hasattr(core._functions, name)
+    return is_generated or name in (LEAF, "torch::autograd::CopyBackwards")
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return function_of(node) is torch.utils.checkpoint.CheckpointFunction
+
+
+def apply_node(node: Node, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+    """Run the formula of a built-in node alone: no hook runs, and broadcasts are not summed."""
+    group = core._get_graph_exec_group()
+    try:
+        core._set_graph_exec_group(None)  # Within a group, a checkpointed tensor unpacks only once.
+        gradients = node(cotangent)  # type: ignore[operator]
+    finally:
+        core._set_graph_exec_group(group)
+    return gradients if isinstance(gradients, tuple) else (gradients,)
+
+
 def is_compiled(node: Node) -> bool:
     """Whether the node stands for a region that torch.compile has compiled."""
     return hasattr(function_of(node), "_aot_id")
@@ -121,6 +155,29 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 running_node: Callable[[], Node | None] = core._current_autograd_node
 backward_keeps_graph: Callable[[], bool] = core._autograd._get_current_graph_task_keep_graph
+
+
+def run_backward(
+    starts: Sequence[GradientEdge],
+    seeds: Sequence[Tensor | None],
+    ends: Sequence[GradientEdge],
+    *,
+    keep_graph: bool = True,
+    create_graph: bool = False,
+    silent: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` with `allow_unused`, which touches no seed and pops no function mode.
+
+    With `silent`, torch's C++ code gives no warning, and the filters stay as they are: Python drops
+    what is raised in a module without a name.
+    """
+    if not starts:
+        return (None,) * len(ends)
+    run = torch.autograd.graph._engine_run_backward
+    if silent:
+        run = types.FunctionType(run.__code__, {**run.__globals__, "__name__": None})
+    edges = tuple(starts), tuple(seeds), keep_graph, create_graph, tuple(ends)
+    return run(*edges, True, accumulate_grad=False)
 
 
 def backward_will_reach(node: object) -> bool:
@@ -238,6 +295,20 @@ share_memory: Callable[[Tensor, Tensor], bool] = core._is_alias_of
 def base_of(tensor: Tensor) -> Tensor | None:
     """The tensor that this one is a view of."""
     return tensor._base
+
+
+def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._post_accumulate_grad_hooks or {}).values())
+
+
+def without_subclass(tensor: Tensor) -> Tensor:
+    """A plain tensor over the memory of a subclass that has `__torch_dispatch__`."""
+    with without_subclasses(), core._DisableTorchDispatch():
+        return tensor.detach()
 
 
 def version_of(tensor: Tensor) -> int:
@@ -412,6 +483,33 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
     return torch._add_batch_dim(tensor, 0, level)
 
 
+# Kernels
+
+
+@cache
+def onednn_linear() -> Callable[[Tensor, Tensor], Tensor] | None:
+    """Return oneDNN's float32 `a @ b.T`, or None if this build of torch lacks it."""
+    if not torch.backends.mkldnn.is_available():
+        return None
+    kernel = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
+    return None if kernel is None else lambda a, b: kernel.default(a, b, None, "none", [], "")
+
+
+def fused_cell_gates(
+    saved: Callable[[str], Any], node: Node, cotangents: Mapping[int, Tensor]
+) -> Sequence[Tensor]:
+    """Return the cotangents of the input and hidden gates of CUDA's fused LSTM or GRU cell."""
+    aten = torch.ops.aten
+    if "Gru" in node.name():
+        gates: Sequence[Tensor] = aten._thnn_fused_gru_cell_backward(
+            cotangents[0], saved("result1"), False
+        )
+        return gates[:2]
+    states = saved("cx"), saved("result1"), saved("result2")
+    both = aten._thnn_fused_lstm_cell_backward_impl(*map(cotangents.get, (0, 1)), *states, False)
+    return both[0], both[0]
+
+
 # Sparse tensors
 
 sparse_mm: Callable[..., Tensor] = core._sparse._sparse_mm
@@ -436,6 +534,10 @@ FORWARD_HOOKS = "_forward_hooks"
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def parametrization_cache() -> dict[Any, Any]:
     """What `parametrize.cached()` holds, by `(id(module), name)`."""
     return parametrize._cache
@@ -448,6 +550,44 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 jit_tracing_state: Callable[[], object] = core._get_tracing_state
 # Not None while torch.compile intercepts Python frames, as it still does after a graph break.
 frame_callback: Callable[[], object] = core._dynamo.eval_frame.get_eval_frame_callback
+
+
+def compiled_passes_on_copies(ours: Sequence[Node], later: Callable[..., None]) -> None:
+    """Give each pass through these compiled regions its own copies of what they saved.
+
+    A compiled backward may overwrite its saved tensors, and no flag or metadata rules that out:
+    inductor's disk cache also serves such kernels to a process that has turned donation off.
+    `later` is that of an `Undo`, which ends this.
+    """
+    for node in ours:
+        later(vars(node).pop, _ON_COPIES, None)
+        vars(node)[_ON_COPIES] = True
+        function = function_of(node)
+        # Without that entry point, torch's own check on donated buffers stays in force.
+        original = vars(function).get("_backward_impl")
+        if original is not None and _ON_COPIES not in vars(function):
+            function._backward_impl = staticmethod(partial(_on_copies, original.__func__))
+            setattr(function, _ON_COPIES, True)
+
+
+_ON_COPIES = "_gradwright_on_copies"
+
+
+def _on_copies(backward: Callable[..., Any], ctx: Any, arguments: list[Any]) -> Any:
+    if _ON_COPIES not in vars(ctx):
+        return backward(ctx, arguments)
+    with torch._functorch.config.patch(donated_buffer=False):
+        return backward(ctx, list(map(_expendable, arguments)))
+
+
+def _expendable(value: Any) -> Any:
+    """Return a copy with the very same strides. Parameters are never overwritten, and stay."""
+    if type(value) is not Tensor or value.layout != torch.strided or not value.numel():
+        return value
+    # Only what the view spans: a batch may be a slice of a whole data set.
+    steps = zip(value.shape, value.stride(), strict=True)
+    span = 1 + sum((size - 1) * stride for size, stride in steps)
+    return value.as_strided((span,), (1,)).clone().as_strided(value.shape, value.stride())
 
 
 def graph_break(reason: str) -> None:

@@ -43,10 +43,13 @@ class Undo(ExitStack):
         self._steps.append(functools.partial(step, *args))
         self.callback(step, *args)
 
-    def hook(self, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]) -> None:
+    def hook(
+        self, register: Callable[[Any], RemovableHandle], hook: Callable[..., Any]
+    ) -> RemovableHandle:
         """Call `register(hook)` now, and remove the hook on the way out."""
         # `map` leaves no bytecode, and so no interrupt, between registering and recording.
         self._handles.extend(map(register, [hook]))
+        return self._handles[-1]
 
     def set(self, owner: object, name: str, value: object) -> None:
         """Set an attribute now, and give it its old value on the way out."""

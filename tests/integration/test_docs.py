@@ -8,6 +8,7 @@ import types
 import pytest
 
 from tests.integration.code_blocks import ROOT, python_source
+from tests.jacobian.conftest import own_table_of_ops  # noqa: F401  (a page registers a site rule)
 
 PAGES = [ROOT / "README.md", *ROOT.glob("packages/*/README.md"), *ROOT.glob("docs/**/*.md")]
 

@@ -3,6 +3,7 @@ import torch
 
 from gradwright import engine
 from gradwright.jacobian._graph import readers
+from gradwright.jacobian._graph.ops import OPS
 from tests.jacobian.reference import Opaque
 
 
@@ -31,3 +32,11 @@ def in_float64(device, reader):
 def finish(request):
     """Applied to the losses, it makes a test cover both ways of establishing ownership."""
     return Opaque.apply if request.param == "measured" else lambda losses: losses
+
+
+@pytest.fixture(autouse=True)
+def own_table_of_ops():
+    """A site rule that a test registers goes with that test."""
+    entries, version = dict(OPS.entries), OPS.version
+    yield
+    OPS.entries, OPS.version = entries, version

@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from gradwright.jacobian import _torch_private as private
 from gradwright.jacobian._graph.ops import OPS
 from gradwright.jacobian._linalg import products as _products
+from gradwright.jacobian._shared import fsdp_private
+from gradwright.jacobian._shared import torch_private as private
 
 
 @pytest.fixture
@@ -25,39 +25,11 @@ def test_names_of_special_nodes(x):
 
     leaf = x.sin().grad_fn.next_functions[0][0]
     assert leaf.name() == private.LEAF
-    assert private.variable_of(leaf) is x
     reentrant = checkpoint(torch.sin, x, use_reentrant=True)
-    assert reentrant.grad_fn.name() == private.REENTRANT_CHECKPOINT
+    assert private.is_reentrant_checkpoint(reentrant.grad_fn)
     assert torch.compile(torch.sin, backend="aot_eager")(x).grad_fn.name() == private.COMPILED
-    assert SyncBatchNorm._backward_cls.__name__ == private.SYNC_BATCH_NORM
-    assert RegisterPostBackwardFunction._backward_cls.__name__ == private.FSDP2
-
-
-def test_outputs_and_saved_arguments(x):
-    parts = x.split([1, 2], dim=-1)
-    assert private.outputs_of(parts[0].grad_fn) == (((2, 1), x.dtype), ((2, 2), x.dtype))
-    assert private.saved(x.permute(-1, 0).grad_fn, "dims") == (-1, 0)
-    with pytest.raises(private.UnreadableNodeError):
-        private.saved(x.sin().grad_fn, "dims")
-
-
-def test_hooks_can_be_seen(x):
-    node, module = x.sin().grad_fn, nn.Identity()
-    assert not private.shares_its_place(node.register_hook(print))
-    assert private.shares_its_place(node.register_hook(print))
-    assert not private.has_tensor_hooks(x)
-    assert not private.has_forward_hooks(module)
-    x.register_hook(print)
-    module.register_forward_pre_hook(print)
-    assert private.has_tensor_hooks(x)
-    assert private.has_forward_hooks(module)
-
-
-def test_saved_tensors_can_be_released(x):
-    y = x.exp()
-    private.release_saved_tensors([y.grad_fn])
-    with pytest.raises(RuntimeError, match="a second time"):
-        y.sum().backward()
+    assert fsdp_private.communicates(SyncBatchNorm._backward_cls())
+    assert RegisterPostBackwardFunction._backward_cls.__name__ == fsdp_private.FSDP2
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])

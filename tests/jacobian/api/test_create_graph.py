@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd.function import once_differentiable
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from gradwright.jacobian import backward, gramian, jac, row_norms
@@ -139,13 +138,6 @@ def test_a_zero_row_and_retained_gradients():
         (Once.apply, "Once: its backward is once_differentiable"),
         (Detached.apply, "works outside autograd"),
         (Intermediate.apply, "keeps a tensor from its forward"),
-        (lambda w: (w - 1).sinc(), "sinc: .* at 0"),
-        (lambda w: w ** (w - 1), "exponent is 0"),
-        (lambda w: w.outer(w).det(), "singular"),
-        (
-            lambda w: torch.autograd.grad(F.layer_norm(w, [3])[0], w, create_graph=True)[0],
-            "third derivative",
-        ),
     ],
 )
 def test_what_would_be_wrong_is_refused(function, message):
@@ -154,21 +146,25 @@ def test_what_would_be_wrong_is_refused(function, message):
         gramian(function(weight), create_graph=True)
 
 
-def test_attention_names_the_kernel_that_works():
-    query = nn.Parameter(torch.randn(2, 1, 3, 8))
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w: (w - 1).sinc(),
+        lambda w: w ** (w - 1),
+        lambda w: w.outer(w).det(),
+        lambda w: torch.autograd.grad(F.layer_norm(w, [3])[0], w, create_graph=True)[0],
+        lambda w: F.scaled_dot_product_attention(*[w.outer(w.cos())[None, None]] * 3),
+    ],
+    ids=["sinc at 0", "exponent of 0", "singular determinant", "third of layer norm", "attention"],
+)
+def test_ops_whose_higher_derivatives_torch_gets_wrong(function):
+    def total(weight):
+        return gramian(function(weight) + weight, [weight], create_graph=True).sum()
 
-    def losses():
-        return per_sample(F.scaled_dot_product_attention(query, query, query))
-
-    if query.is_cpu:  # CUDA has no fused kernel for float64.
-        with pytest.raises(RuntimeError, match=r"SDPBackend\.MATH"):
-            row_norms(losses(), create_graph=True)
-    with sdpa_kernel(SDPBackend.MATH):
-        check(row_norms, losses, [query])
+    assert torch.autograd.gradcheck(total, torch.tensor([1.0, 2, 4], requires_grad=True))
 
 
-def test_a_third_derivative_of_layer_norm_is_refused():
-    weight = nn.Parameter(torch.randn(4))
-    norms = row_norms(F.layer_norm(weight, [4]), create_graph=True)
-    with pytest.raises(RuntimeError, match=r"layer_norm: .* third derivative"):
-        torch.autograd.grad(norms.sum(), weight, create_graph=True)
+def test_an_op_whose_first_derivative_torch_gets_wrong_is_refused():
+    weight = nn.Parameter(torch.ones(3))
+    with pytest.raises(RuntimeError, match="derivative of `normal` is wrong"):
+        gramian(torch.normal(weight, 1.0))

@@ -1,6 +1,5 @@
 """Jacobian descent inside the usual training loops."""
 
-import contextlib
 import copy
 
 import pytest
@@ -11,11 +10,11 @@ from torch import nn
 from gradwright import jacobian
 from gradwright.jacobian import (
     Conflicts,
-    _torch_private,
     aggregate_backward,
     aggregation,
     jac_to_grad,
 )
+from gradwright.jacobian._shared import torch_private
 from gradwright.jacobian.aggregation import Mean, UPGrad
 from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
 
@@ -236,7 +235,7 @@ def test_a_compiled_backward_is_left_as_it_was(compiled):
 
 
 def test_donated_buffers_that_cannot_be_copied_name_the_flag(compiled, fill_grads, monkeypatch):
-    monkeypatch.setattr(_torch_private, "compiled_passes_on_copies", contextlib.nullcontext)
+    monkeypatch.setattr(torch_private, "compiled_passes_on_copies", lambda *_: None)
     model, (x, y) = network(), batch()
     params, fast = list(model.parameters()), compiled(model)
     losses_of(fast, x, y).sum().backward()

@@ -93,37 +93,6 @@ def test_rows_that_are_pushed_through_layers_are_named():
 
 
 @pytest.mark.parametrize(
-    ("shape", "use"),
-    [
-        ((), lambda y, c: y * c.exp()),
-        ((4,), lambda y, c: y + c),
-        ((4, 4), F.linear),
-    ],
-)
-def test_a_shared_leaf_that_is_no_parameter_is_pointed_out(shape, use):
-    layer, coefficient = nn.Linear(3, 4), torch.ones(shape, requires_grad=True)
-
-    def losses():
-        return per_sample(use(layer(torch.randn(6, 3)), coefficient))
-
-    (warning,) = warned(lambda: jacobian.aggregate_backward(losses(), Mean()))
-    assert "not an nn.Parameter" in str(warning.message)
-    assert not warned(lambda: jacobian.gramian(losses(), layer.parameters()))
-
-
-def test_collocation_points_are_not_taken_for_coefficients():
-    net = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1))
-    x = torch.randn(6, 2, requires_grad=True)
-
-    def step():
-        u = net(x) * x[:, :1] * (1 - x[:, :1])
-        (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
-        jacobian.gramian([slope.square().mean(), (u - x.sin()).square().mean()])
-
-    assert not warned(step)
-
-
-@pytest.mark.parametrize(
     "taken", [lambda w: w[:2], torch.Tensor.double, lambda w: nn.utils.parameters_to_vector([w])]
 )
 def test_a_view_of_a_weight_taken_afterwards_is_refused_and_another_branch_is_zero(taken):

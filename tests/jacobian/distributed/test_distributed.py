@@ -512,14 +512,6 @@ def test_a_collective_in_the_graph_is_refused(job, kind):
         aggregate_backward(total.square(), Mean(), **world("shared"))
 
 
-def test_sync_batch_norm_still_has_the_name_that_is_refused():
-    from torch.nn.modules._functions import SyncBatchNorm
-
-    from gradwright.jacobian import _torch_private as private
-
-    assert SyncBatchNorm._backward_cls.__name__ == private.SYNC_BATCH_NORM
-
-
 @pytest.mark.parametrize("moment", ["before", "during"])
 @both_sizes
 @on_every_rank

@@ -149,23 +149,6 @@ def test_nested_tensors(layout, m):
     assert_exact(losses, [*first.parameters(), *layer.parameters(), *head.parameters()])
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-@pytest.mark.real_device
-def test_the_garbage_collector_is_left_as_it_was(request, enabled):
-    def fail(gradient):
-        raise ZeroDivisionError
-
-    request.addfinalizer(gc.enable)
-    (gc.enable if enabled else gc.disable)()
-    hidden = nn.Linear(2, 2)(torch.randn(12, 2))
-    jacobian.gramian(per_sample(hidden))
-    assert gc.isenabled() == enabled
-    hidden.register_hook(fail)
-    with pytest.raises(ZeroDivisionError):
-        jacobian.gramian(per_sample(hidden))
-    assert gc.isenabled() == enabled
-
-
 @pytest.mark.slow
 def test_an_interrupt_leaves_no_hook_mode_or_grad_behind(request):
     gc.freeze()  # Or every tensor that other tests left alive adds a line to interrupt.
@@ -176,7 +159,6 @@ def test_an_interrupt_leaves_no_hook_mode_or_grad_behind(request):
     losses = Opaque.apply(hidden.sum(1))
     expected, modes = jacobian.gramian(losses), torch._C._len_torch_function_stack()
     for _ in interrupted_runs(lambda: jacobian.gramian(losses), jacobian):
-        assert gc.isenabled()
         assert torch.is_grad_enabled()
         assert torch.autograd.is_multithreading_enabled()
         assert torch._C._len_torch_function_stack() == modes

@@ -10,7 +10,7 @@ from torch import nn
 
 from gradwright import jacobian
 from gradwright.jacobian import sites
-from gradwright.jacobian._graph import retained, structure
+from gradwright.jacobian._graph import structure
 from gradwright.jacobian._ownership.proof import Prover
 from tests.jacobian.reference import FAST, Opaque, assert_exact, assert_proved, per_sample
 
@@ -154,7 +154,7 @@ def test_a_rule_and_a_passage_that_are_registered_in_between(layers):
     ],
 )
 def test_the_garbage_collector_is_searched_only_for_a_retained_grad(layers, losses_of):
-    with mock.patch.object(retained._non_leaves, "scan", wraps=retained._non_leaves.scan) as scan:
+    with mock.patch.object(gc, "get_referrers", wraps=gc.get_referrers) as scan:
         gc.collect()
         jacobian.gramian(losses_of(y := layers(torch.randn(N, N))))
         assert not scan.called

@@ -15,6 +15,9 @@ from ._api.multitask import mtl_backward
 from ._api.stored import clear_jacs
 from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
+from ._moved import register_old_names as _register_old_names
+
+_register_old_names()
 
 __all__ = [
     "Conflicts",

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._compute.notices import warn_once
+from .._shared import torch_private as private
 from .arguments import tensor_list
 
 
@@ -81,7 +81,7 @@ def accumulate_own_grads(params: Sequence[Tensor], gradients: Sequence[Tensor]) 
 
 
 def _warn_of_accumulation_hooks(params: Iterable[Tensor]) -> None:
-    if (hooked := next(filter(private.has_accumulation_hooks, params), None)) is not None:
+    if (hooked := next(filter(private.accumulation_hooks, params), None)) is not None:
         message = (
             f"A parameter of shape {tuple(hooked.shape)} has a post-accumulate-grad hook, which "
             "does not run: Jacobian descent writes `.grad` after the backward passes. Do that "

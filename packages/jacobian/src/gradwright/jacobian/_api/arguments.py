@@ -7,10 +7,8 @@ from numbers import Integral
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_private as private
-from .._compute.notices import warn_once
 from .._graph.graph import Graph
-from .._ownership.coefficients import is_coefficient
+from .._shared import fsdp_private
 from ..aggregation._names import Names
 
 Tensors = Tensor | Iterable[Tensor | nn.Module] | Mapping[str, Tensor | nn.Module] | nn.Module
@@ -139,15 +137,6 @@ def parameters_or(value: Tensors | None, graph: Graph) -> list[Tensor]:
                 "`inputs` defaults to the trainable nn.Parameter leaves of the graph, but it has "
                 "none. Pass the tensors to differentiate as `inputs`."
             )
-        for leaf in leaves if len(inputs) < len(leaves) else ():
-            edge = None if isinstance(leaf, nn.Parameter) else graph.edge_of(leaf)
-            if edge is not None and is_coefficient(graph, edge[0]):
-                message = (
-                    f"The objectives share a tensor of shape {tuple(leaf.shape)} that requires "
-                    "grad but is not an nn.Parameter, so the default `inputs` leaves it out and it "
-                    "gets no gradient. Wrap it in nn.Parameter, or pass `inputs`."
-                )
-                warn_once(inputs[0], ("left out", leaf.shape), message)
         return list(inputs)
     if not (given := trainable(value, "inputs")):
         raise ValueError(
@@ -167,9 +156,9 @@ def refuse_mps(tensors: Iterable[Tensor]) -> None:
 
 def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
     inputs = list(inputs)
-    sharded = any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs)
-    sharded = sharded or bool(private.Fsdp2(inputs).groups)
-    if sharded or (graph is not None and private.FSDP2 in graph.structure.kinds):
+    sharded = any(fsdp_private.is_sharded(tensor) for tensor in inputs)
+    sharded = sharded or bool(fsdp_private.Fsdp2(inputs).groups)
+    if sharded or (graph is not None and fsdp_private.FSDP2 in graph.structure.kinds):
         raise RuntimeError(
             "This function does not support FSDP2 (fully_shard) or DTensor parameters. For FSDP2, "
             "use `aggregate_backward` or `weighted_loss` with a `group`."

@@ -13,8 +13,8 @@ from .._compute.features import Features
 from .._distributed.exchange import sum_over_ranks
 from .._distributed.ranks import RowMode, ranks_of
 from .._graph.passes import differentiating
-from .._interrupts import interruptible
 from .._linalg.precision import at_least_float32
+from .._shared.undo import interruptible
 from ..aggregation._apply import AnyAggregator, Needs, Update, discards_rows, needs
 from . import arguments
 from .accumulate import accumulate_own_grads, check_receivers

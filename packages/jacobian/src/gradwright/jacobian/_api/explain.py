@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from .._compute.causes import op_name
 from .._compute.core import Differentiation, differentiate
 from .._graph.passes import differentiating
-from .._interrupts import interruptible
 from .._linalg.composite import SharedRows
+from .._shared.undo import interruptible
 from .arguments import tensor_list
 from .gramians import problem
 

@@ -10,12 +10,12 @@ from .._compute.differentiable import differentiable_rows
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
-from .._interrupts import interruptible
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
 from .._linalg.products import as_real_matrix
 from .._linalg.rows import DenseRows, Rows
+from .._shared.undo import interruptible
 from ..aggregation._base import known_gramians
 from . import arguments
 
@@ -49,7 +49,7 @@ def gramian(
     else:
         with differentiating(request):
             jacobian = differentiate(request, objectives, method).finish()
-        with exact_arithmetic(request.inputs):
+        with plain_modes(request.inputs):
             result = jacobian.gramian(dtype)
     known_gramians[result] = True
     return result
@@ -77,7 +77,7 @@ def row_norms(
     with differentiating(request):
         work = differentiate(request, objectives, method)
         jacobian = work.so_far()
-        with exact_arithmetic(request.inputs):
+        with plain_modes(request.inputs):
             squares = jacobian.squared_norms()
         inputs = [request.inputs[at] for at in work.remaining]
         for rows, parts in work.dense_chunks():

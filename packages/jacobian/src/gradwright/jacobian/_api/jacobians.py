@@ -10,9 +10,9 @@ from .._compute.differentiable import differentiable_rows
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
-from .._interrupts import interruptible
 from .._linalg.memory import require_room
-from .._linalg.precision import exact_arithmetic
+from .._linalg.precision import plain_modes
+from .._shared.undo import interruptible
 from . import arguments
 from .stored import add_jacs, check_jac_receivers
 
@@ -110,7 +110,7 @@ def dense_jacobians(
     require_room(objectives.count, request.inputs, "The dense Jacobian", remedy)
     with differentiating(request):
         jacobian = differentiate(request, objectives, method, chunk_size).finish()
-    with exact_arithmetic(request.inputs):
+    with plain_modes(request.inputs):
         return jacobian.dense()
 
 

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from .._compute.core import Method, differentiate
 from .._graph.passes import differentiating
-from .._interrupts import interruptible
 from .._linalg.copies import copied
 from .._linalg.cross import add_cross
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_bytes, require_gramian_room, require_room
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
+from .._shared.undo import interruptible
 from ..aggregation._base import known_gramians
 from . import arguments
 from .gramians import problem
@@ -74,7 +74,7 @@ class Linearization:
         jacobian = self._checked()
         if other is None or other is self:
             require_gramian_room(self.m, self._dtype, jacobian.device)
-            with exact_arithmetic(self.inputs):
+            with plain_modes(self.inputs):
                 square = jacobian.gramian(self._dtype)
             known_gramians[square] = True
             return square
@@ -82,7 +82,7 @@ class Linearization:
         what, remedy = f"A Gramian of {self.m:,} × {other.m:,}", "Use smaller batches."
         require_bytes(8 * self.m * other.m, jacobian.device, what, remedy)
         total = torch.zeros(self.m, other.m, dtype=torch.float64, device=jacobian.device)
-        with exact_arithmetic(self.inputs):
+        with plain_modes(self.inputs):
             dtype = torch.promote_types(self._arithmetic[0], other._arithmetic[0])
             if cancels := self._arithmetic[1] or other._arithmetic[1]:
                 dtype = torch.float64
@@ -97,7 +97,7 @@ class Linearization:
     @interruptible
     def row_norms(self) -> Tensor:
         """Return the norm of each row, `[m]`."""
-        with exact_arithmetic(self.inputs):
+        with plain_modes(self.inputs):
             return self._checked().squared_norms().sqrt().to(self._dtype)
 
     @interruptible
@@ -154,7 +154,7 @@ class Linearization:
         jacobian = self._checked()
         remedy = "The other methods work without forming it."
         require_room(self.m, self.inputs, "The dense Jacobian", remedy)
-        with exact_arithmetic(self.inputs):
+        with plain_modes(self.inputs):
             return Jacobian(self.m, self.inputs, copied(jacobian.blocks)).dense()
 
     @functools.cached_property
@@ -219,7 +219,7 @@ class _Vjp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, linear: Linearization, weights: Tensor) -> tuple[Tensor, ...]:
         ctx.linear = linear
-        with exact_arithmetic(linear.inputs):
+        with plain_modes(linear.inputs):
             return tuple(part.detach() for part in linear._jacobian.combine(weights))
 
     @staticmethod
@@ -231,7 +231,7 @@ class _Jvp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, linear: Linearization, *vectors: Tensor) -> Tensor:
         ctx.linear = linear
-        with exact_arithmetic(linear.inputs):
+        with plain_modes(linear.inputs):
             products = linear._jacobian.along([vector[None] for vector in vectors])
         return products[:, 0].to(linear._dtype, copy=True)
 

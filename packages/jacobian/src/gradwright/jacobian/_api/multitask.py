@@ -15,8 +15,8 @@ from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Passes, Request, differentiating
 from .._graph.structure import Edge
-from .._interrupts import interruptible
 from .._linalg.products import all_finite
+from .._shared.undo import interruptible
 from ..aggregation._names import Names
 from . import arguments
 from .accumulate import accumulate_own_grads, check_receivers

@@ -19,7 +19,7 @@ from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room, require_room
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
 from ..aggregation import Aggregator, ExcessMTL, NormAggregator
 from ..aggregation._apply import (
     AnyAggregator,
@@ -216,7 +216,7 @@ class Step:
                 none = torch.zeros(0, 0, dtype=torch.float64, device=jacobian.device)
                 zeros = [torch.zeros_like(tensor) for tensor in jacobian.inputs if combine]
                 return Update(zeros, none.diagonal(), none)
-        with exact_arithmetic(jacobian.inputs), naming(aggregator, self.names):
+        with plain_modes(jacobian.inputs), naming(aggregator, self.names):
             if ranks is None:
                 report = self._report is not None
                 return aggregate(jacobian, aggregator, scale, report=report, combine=combine)

@@ -3,12 +3,12 @@
 import re
 from typing import NamedTuple
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.ops import OPS
 from .._graph.structure import Slot
 from .._ownership.analysis import Analysis, Ownership
 from .._ownership.proof import Mixed, Mixing
+from .._shared import torch_private as private
 
 
 class Cause(NamedTuple):

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
-from .. import _torch_private as private
 from .._graph.hooks import Seeds
 from .._graph.objectives import FEW, Objectives
 from .._graph.ops import only_holds_values_of
@@ -17,6 +16,7 @@ from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
 from .._linalg.products import all_finite
 from .._linalg.rows import DenseRows
+from .._shared import torch_private as private
 from .causes import Cause, cause_of
 from .dense import Chunk, batch_size, row_chunks, stack_chunks
 from .fast import DENSE_REMEDY, FastPart, fast_part

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import torch
@@ -98,7 +97,8 @@ def batch_size(
 
 
 def one_row(passes: Passes, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
-    return [None if part is None else part.to_dense() for part in passes.run(seeds, watch=watch)]
+    parts = passes.run(seeds, watch=watch)
+    return [x if x is None or x.layout == torch.strided else x.to_dense() for x in parts]
 
 
 def agree(ours: Sequence[Tensor | None], true: Sequence[Tensor | None]) -> bool:
@@ -127,8 +127,7 @@ def _batch_of_rows(passes: Passes, seeds: Seeds, apart: bool) -> list[Tensor | N
 
     if not passes.can_batch(edges):
         return None
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="There is a performance drop")
+    with contextlib.suppress(Exception):
         batch = [rows for _, rows in seeds]
         if apart:
             batch = [torch.cat([torch.zeros_like(rows[:1]), rows]) for rows in batch]

@@ -11,7 +11,7 @@ from .._graph.structure import Slot
 from .._linalg.composite import SharedRows
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
-from .._linalg.precision import exact_arithmetic
+from .._linalg.precision import plain_modes
 from .._linalg.rows import DenseRows, Rows
 from .._ownership.analysis import Analysis, Ownership, analyse
 from .._ownership.survey import survey
@@ -55,7 +55,7 @@ def fast_part(
             return None
         found = survey(request, objectives, analysis, measure=not are_tasks)
         ownership = found.ownership
-        with exact_arithmetic(request.inputs):
+        with plain_modes(request.inputs):
             read = read_sites(graph, found, m)
         part = FastPart(analysis, ownership, {}, {}, {})
         for at, cut in ownership.cuts.items() if read.unreadable else ():
@@ -71,7 +71,7 @@ def fast_part(
     stretch.find_hooks(request, ownership.cuts)
     # Inputs behind the same sites, such as both halves of a weight norm, share one push.
     pushes: dict[frozenset[Slot], list[int]] = {}
-    with exact_arithmetic(request.inputs):
+    with plain_modes(request.inputs):
         for at in served:
             cut = ownership.cuts[at]
             if cut.paths is None or stretch.is_hooked(request, at, cut):

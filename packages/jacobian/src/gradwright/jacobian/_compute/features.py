@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.hooks import Seeds
 from .._graph.objectives import Objectives
@@ -16,6 +15,8 @@ from .._graph.structure import Edge
 from .._linalg.matrix import Jacobian, laid_out_like
 from .._linalg.memory import require_room
 from .._linalg.rows import DenseRows
+from .._shared import fsdp_private
+from .._shared import torch_private as private
 from .core import Differentiation, Method
 from .dense import Chunk, row_chunks, stack_chunks
 
@@ -142,7 +143,7 @@ def behind_ddp(graph: Graph, edges: Iterable[Edge]) -> list[Edge]:
     """Return what the model computed, if DDP has passed all of its outputs through one node."""
     structure, sources = graph.structure, list[Edge | None]()
     for node, output in edges:
-        if structure.names[node] != private.DDP_SINK:
+        if structure.names[node] != fsdp_private.DDP_SINK:
             sources.append((node, output))
         elif len(structure.inputs[node]) == structure.output_count(node):
             sources.append(structure.inputs[node][output])

@@ -9,7 +9,6 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.hooks import Seeds
 from .._graph.objectives import Objectives
 from .._graph.ops import OPS
@@ -17,6 +16,7 @@ from .._graph.passes import Passes, Request
 from .._linalg.memory import require_room
 from .._linalg.rows import add_terms
 from .._ownership.analysis import Ownership
+from .._shared import torch_private as private
 from .dense import agree, one_row, row_chunks, stack_chunks
 from .site_rows import SiteRows
 from .stretch import leaf_edges
@@ -47,7 +47,7 @@ def shared_part(
             columns[edge] = add_terms(terms, m).dense().reshape(m, -1)
     if not inputs or not columns:
         return torch.empty(m, 0), {}
-    if any(map(private.has_tensor_hooks, inputs)):
+    if any(map(private.tensor_hooks, inputs)):
         return None
     opaque = {n for n in structure.foreign if n in below and not OPS[structure.names[n]].declared}
     # No measurement vouches for a Function in a stretch, which may clip or sparsify each row.

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.ops import OPS
 from .._graph.site import Site
@@ -18,6 +17,7 @@ from .._ownership.analysis import Ownership
 from .._ownership.arrangement import arrangements, stacked_arrangements
 from .._ownership.cuts import UnitsByOutput, undivided, units_of
 from .._ownership.survey import Survey
+from .._shared import torch_private as private
 
 _MUCH, _BYTES_EACH = 2**24, 32  # elements, and the room that each needs while a rule runs
 

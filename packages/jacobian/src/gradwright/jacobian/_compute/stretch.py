@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.hooks import Seeds, look_for_hooks
 from .._graph.objectives import Objectives
 from .._graph.passes import Passes, Request
@@ -15,6 +14,7 @@ from .._linalg.products import indices_on
 from .._linalg.rows import DenseRows, Rows, Term, add_terms
 from .._ownership.analysis import Ownership
 from .._ownership.cuts import Cut
+from .._shared import torch_private as private
 from .dense import batch_size, row_chunks, stack_chunks
 
 Terms = Mapping[Slot, list[Term]]
@@ -40,7 +40,7 @@ def find_hooks(request: Request, cuts: Mapping[int, Cut]) -> None:
 
 def is_hooked(request: Request, position: int, cut: Cut) -> bool:
     hooked = request.graph.hooked
-    return private.has_tensor_hooks(request.inputs[position]) or not hooked.isdisjoint(cut.stretch)
+    return bool(private.tensor_hooks(request.inputs[position]) or hooked.intersection(cut.stretch))
 
 
 def rearranged(cut: Cut, terms: Terms, shape: Shape, m: int) -> Rows | None:

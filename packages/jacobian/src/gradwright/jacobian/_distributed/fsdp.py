@@ -17,14 +17,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
-from .._linalg.precision import exact_arithmetic
+from .._linalg.precision import plain_modes
 from .._linalg.rows import DenseRows, Rows
+from .._shared import fsdp_private
 from ..aggregation._apply import AnyAggregator, Needs, Update, needs
 from .exchange import aggregate_apart, weigh
 from .ranks import Ranks
@@ -34,10 +34,10 @@ def shards_of(
     graph: Graph, inputs: Sequence[Tensor], ranks: Ranks | None, *, everything: bool
 ) -> "Shards | None":
     """Return the FSDP2 model behind a graph and its inputs, or None if there is none."""
-    tensors = [*inputs, *graph.leaves()] if private.fsdp2_is_in_use() else inputs
-    model = private.Fsdp2(tensors)
-    if not model.groups and private.FSDP2 not in graph.structure.kinds:
-        if any(type(tensor).__name__ in ("DTensor", "FlatParameter") for tensor in inputs):
+    tensors = [*inputs, *graph.leaves()] if fsdp_private.fsdp2_is_in_use() else inputs
+    model = fsdp_private.Fsdp2(tensors)
+    if not model.groups and fsdp_private.FSDP2 not in graph.structure.kinds:
+        if any(fsdp_private.is_sharded(tensor) for tensor in inputs):
             raise RuntimeError(
                 "DTensor and FSDP1 parameters are not supported, except those of FSDP2's "
                 "`fully_shard`. Use that, DDP or a plain model."
@@ -50,7 +50,7 @@ def shards_of(
         )
     if fault := model.unsupported(dist.get_process_group_ranks(ranks.group)):
         raise RuntimeError(f"FSDP2 is not supported with {fault}.")
-    if any(type(leaf).__name__ == "DTensor" for leaf in graph.leaves()):
+    if any(fsdp_private.is_sharded(leaf) for leaf in graph.leaves()):
         raise RuntimeError(
             "FSDP2 is not supported with losses that use its sharded (DTensor) parameters, as a "
             "penalty outside the model's forward does. Use the optimiser's weight decay."
@@ -78,7 +78,7 @@ class Shards:
 
     def __init__(
         self,
-        model: private.Fsdp2,
+        model: fsdp_private.Fsdp2,
         pairs: Sequence[tuple[Tensor, Tensor | None]],
         graph: Graph,
         ranks: Ranks,
@@ -122,7 +122,7 @@ class Shards:
         with self._model.set_aside(), differentiating(self._request), self._in_step():
             if ranks.mode == "shared":
                 shard, reached = self._shard_of_rows(objectives)
-                with exact_arithmetic(shard.inputs):
+                with plain_modes(shard.inputs):
                     update = aggregate_apart(ranks, shard, None, aggregator, scale, combine=combine)
                 del shard
             else:
@@ -185,7 +185,7 @@ class Shards:
             self._pass(objectives, unit.double(), whole=True)
         self._squares = None
         dist.all_reduce(squares, group=ranks.group)
-        with exact_arithmetic([squares]):
+        with plain_modes([squares]):
             weights = weigh(ranks, aggregator, squares / scale**2)
         if not combine:
             return Update([], weights, None), set()

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
+from .._shared import fsdp_private
 from ..aggregation._names import Names
 from .layout import Holding, Layout, layout_of, odd_one_out
 
@@ -242,13 +242,12 @@ def together(ranks: Ranks | None) -> contextlib.AbstractContextManager[None]:
 
 def refuse_collective_backward(graph: Graph) -> None:
     """Ranks make different backward passes, so a collective inside one would not be matched."""
-    for node, name in enumerate(graph.structure.names):
-        is_foreign = node in graph.structure.foreign
-        if private.communicates(graph.node(node) if is_foreign else None, name):
+    for node in sorted(graph.structure.foreign):
+        if fsdp_private.communicates(graph.node(node)):
             raise RuntimeError(
-                f"The graph holds {name}, which is not supported with a `group`: its backward "
-                "mixes the ranks' rows. Replace SyncBatchNorm by another normalisation, and detach "
-                "tensors before gathering them from other ranks."
+                f"The graph holds {graph.structure.names[node]}, which is not supported with a "
+                "`group`: its backward mixes the ranks' rows. Replace SyncBatchNorm by another "
+                "normalisation, and detach tensors before gathering them from other ranks."
             )
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
-from torch.utils.hooks import RemovableHandle
 
-from .. import _torch_private as private
-from .._interrupts import if_interrupted
+from .._shared import torch_private as private
+from .._shared.graph import keep_grads
+from .._shared.undo import Undo
 from . import readers
-from .retained import RetainedGrads
 from .structure import Edge, structure_of
 
 
@@ -34,22 +33,23 @@ class Graph:
     Attributes:
         native: Whether the engine read it. If not, hooks come to light only during passes.
         hooked: The nodes known to have a hook, on themselves or on a tensor that they made.
-        retained: The guard on the `.grad` of tensors that called `retain_grad()`.
+        retains_grads: Whether any of its tensors called `retain_grad()`; None while unknown.
+        undo: Ends with `differentiating`, the context of all passes.
         can_batch: False if a backward pass must not run under vmap.
     """
+
+    undo: Undo
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self._description = description = readers.describe(outputs)
         self.structure = structure = structure_of(description)
         self.native = not isinstance(description, readers.Walk)
         self.hooked: set[int] = set()
-        self.retained = RetainedGrads(description.find)
+        self.retains_grads: bool | None = None
         if self.native:
             self.hooked |= description.tensor_hooks | description.node_hooks
-            self.retained.expected = bool(description.retained)
-        self._handles: list[RemovableHandle] = []
-        if_interrupted(self.retained.restore)
-        if_interrupted(self.remove_hooks)
+            self.retains_grads = bool(description.retained)
+        self._grads_kept_by: Undo | None = None
         self._leaves: dict[int, Tensor] = description.leaves
         self._leaf_numbers = {id(leaf): node for node, leaf in self._leaves.items()}
 
@@ -60,8 +60,8 @@ class Graph:
             metadata.setdefault("gradwright.held", set()).add(self.node(bottom))
 
         # Under vmap, cdist's backward returns wrong values without an error.
-        self.can_batch = structure.kinds.isdisjoint([private.COMPILED, private.CDIST])
-        if private.REENTRANT_CHECKPOINT in structure.kinds:
+        self.can_batch = structure.kinds.isdisjoint([private.COMPILED, "CdistBackward0"])
+        if any(map(private.is_reentrant_checkpoint, map(self.node, structure.foreign))):
             raise RuntimeError(
                 "The graph holds a reentrant checkpoint, which hides its parameters from autograd. "
                 "Call torch.utils.checkpoint with use_reentrant=False."
@@ -97,27 +97,26 @@ class Graph:
         leaves = (self._leaves[node] for node in nodes if node in self._leaves)
         return [leaf for leaf in leaves if leaf.requires_grad]
 
-    def add_hook(self, node: int, hook: Callable[..., Any], *, before: bool) -> bool:
-        """Hook into a node until `remove_hooks`, and tell whether other hooks are in that place."""
-        register = self.node(node).register_prehook if before else self.node(node).register_hook
-        # `map` leaves no bytecode, and so no interrupt, between registering and recording.
-        self._handles.extend(map(register, [hook]))
-        return private.shares_its_place(self._handles[-1])
+    def keep_retained_grads(self) -> bool:
+        """Keep the passes out of the `.grad` of non-leaves, and tell whether any retains one."""
+        if self.retains_grads is not False and self._grads_kept_by is not self.undo:
+            find, self._grads_kept_by = self._description.find, self.undo
+            found = keep_grads(self.undo, lambda t: t.retains_grad and not t.is_leaf and find(t))
+            self.retains_grads = bool(found)
+        return bool(self.retains_grads)
 
-    def remove_hooks(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles.clear()
+    def add_hook(self, undo: Undo, node: int, hook: Callable[..., Any], *, before: bool) -> bool:
+        """Hook into a node until `undo` ends, and tell whether other hooks are in that place."""
+        register = self.node(node).register_prehook if before else self.node(node).register_hook
+        return private.other_hooks_beside(undo.hook(register, hook))
 
     def with_node_hooks(self, nodes: Iterable[int]) -> set[int]:
         """Return those of `nodes` that have a hook of their own, as opposed to a tensor's."""
         if self.native:
             return set(self._description.node_hooks.intersection(nodes))
-        try:
+        with Undo() as undo:
             places = itertools.product(nodes, (True, False))
-            return {node for node, before in places if self.add_hook(node, _ignore, before=before)}
-        finally:
-            self.remove_hooks()
+            return {at for at, before in places if self.add_hook(undo, at, _ignore, before=before)}
 
     def release(self, inputs: Iterable[Tensor]) -> None:
         """Free the saved tensors between the outputs and `inputs`."""

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from .._shared import torch_private as private
+from .._shared.nests import map_leaves
+from .._shared.undo import Undo
 from .graph import Graph
 from .structure import Edge
 
@@ -45,9 +47,9 @@ def _use(func: Callable[..., Any], args: Any, kwargs: Any, *, from_python: bool)
     def opened(sealed: _Sealed) -> Tensor:
         if sealed.on_use is not None:
             sealed.on_use(from_python)
-        return private.unwrapped(sealed)
+        return private.without_subclass(sealed)
 
-    args, kwargs = private.map_instances(_Sealed, opened, (args, kwargs))
+    args, kwargs = map_leaves(opened, (args, kwargs), lambda leaf: type(leaf) is _Sealed)
     return func(*args, **kwargs)
 
 
@@ -69,9 +71,9 @@ class Watch:
         self._summed: set[Edge] = set()  # where what is held is ours to write to
         self._streams: set[torch.Stream] = set()
 
-    def attach(self, nodes: Iterable[int]) -> None:
+    def attach(self, undo: Undo, nodes: Iterable[int]) -> None:
         """Hook into the nodes that will run."""
-        add_hook = self._graph.add_hook
+        add_hook = functools.partial(self._graph.add_hook, undo)
         for node in nodes:
             is_shared = add_hook(node, functools.partial(self._before, node), before=True)
             if add_hook(node, functools.partial(self._after, node), before=False) or is_shared:
@@ -128,11 +130,11 @@ class Watch:
             if gradient is sent[0]:
                 return sent[1]
             self._found_hook(edge[0], True)
-        return private.unwrapped(gradient) if type(gradient) is _Sealed else gradient
+        return private.without_subclass(gradient) if type(gradient) is _Sealed else gradient
 
     def _found_hook(self, node: int, from_python: bool) -> None:
         # This comes before the use, and so before anything is added to a retained `.grad`.
-        if not self._graph.retained.protect() or from_python:
+        if not self._graph.keep_retained_grads() or from_python:
             self._graph.hooked.add(node)
 
     def finish(self) -> set[Edge]:

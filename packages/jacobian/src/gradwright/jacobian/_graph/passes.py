@@ -9,13 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_private as private
-from .._interrupts import collector_paused
 from .._linalg.precision import plain_modes
+from .._shared import fsdp_private
+from .._shared import torch_private as private
+from .._shared.ops.correct import correct
+from .._shared.ops.table import OPS as DERIVATIVES
+from .._shared.undo import Undo
 from .graph import Graph
 from .hooks import Gradients, Seeds, Watch
 from .side_effects import GradWrites
 from .structure import Edge
+
+_WRONG_AT_FIRST_ORDER = {name for name, row in DERIVATIVES.items() if row.right_to < 1}
 
 
 class Request(NamedTuple):
@@ -38,14 +43,14 @@ class Request(NamedTuple):
 def differentiating(request: Request) -> Iterator[None]:
     """The context for all passes over a graph. They leave it, and every `.grad`, as they were."""
     graph = request.graph
-    with (
-        private.ddp_kept_quiet(graph.nodes_named(private.DDP_SINK)),
-        private.compiled_passes_on_copies(graph.nodes_named(private.COMPILED)),
-        plain_modes(request.inputs),
-    ):
+    with Undo() as undo, plain_modes(request.inputs):
+        graph.undo = undo
+        fsdp_private.keep_ddp_quiet(graph.nodes_named(fsdp_private.DDP_SINK), undo)
+        compiled = filter(private.is_compiled, graph.nodes_named(private.COMPILED))
+        private.compiled_passes_on_copies(list(compiled), undo.later)
         try:
-            if graph.retained.expected:
-                graph.retained.protect()
+            if graph.retains_grads:
+                graph.keep_retained_grads()
             yield
         except RuntimeError as error:
             if "donated buffer" not in str(error):
@@ -55,9 +60,6 @@ def differentiating(request: Request) -> Iterator[None]:
                 "cannot be differentiated once for each objective. Set "
                 "`torch._functorch.config.donated_buffer = False` before its first call."
             ) from error
-        finally:
-            graph.retained.restore()
-            private.mend_default_device()
 
 
 class Passes:
@@ -82,6 +84,9 @@ class Passes:
         self.running = self._graph.structure.above(tuple(node for node, _ in targets))
         every = {**dict.fromkeys(blocked, torch.zeros_like), **(changes or {})}
         self._changes = {edge: change for edge, change in every.items() if edge[0] in self.running}
+        for name in _WRONG_AT_FIRST_ORDER.intersection(self._graph.structure.kinds):
+            faulty = self.running.intersection(self._graph.structure.named(name))
+            correct(map(self._graph.node, faulty), self._graph.undo, order=1)
         self._watched: set[Edge] = set()
         self._watchable = not self._graph.native
         if self._watchable and self._graph.structure.has_nested_tensors:  # These break node hooks.
@@ -89,7 +94,7 @@ class Passes:
 
     def _assume_hooks(self) -> None:
         self._watchable = False
-        self._graph.retained.protect()
+        self._graph.keep_retained_grads()
         self._graph.hooked |= self.running
 
     def can_batch(self, starts: Collection[Edge]) -> bool:
@@ -97,8 +102,8 @@ class Passes:
         if not self._graph.can_batch:
             return False
         if self._watchable and not self._watched.issuperset(starts):
-            self._graph.retained.protect()
-        return not self._graph.retained.expected  # A batched gradient would escape into `.grad`.
+            self._graph.keep_retained_grads()
+        return not self._graph.retains_grads  # A batched gradient would escape into `.grad`.
 
     def run(self, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
         """Return the gradient at each target; None stands for zeros."""
@@ -126,13 +131,10 @@ class Passes:
         to_watch = (
             [e for e, _ in seeds if e not in self._watched] if watch and self._watchable else []
         )
-        with contextlib.ExitStack() as cleanup:
-            if to_watch:
-                cleanup.enter_context(collector_paused())
-            cleanup.callback(graph.remove_hooks)
-            watcher = self._watch(to_watch) if to_watch else None
+        with Undo() as cleanup:
+            watcher = self._watch(cleanup, to_watch) if to_watch else None
             if watcher:
-                cleanup.callback(watcher.disarm)
+                cleanup.later(watcher.disarm)
                 sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)
                 starts = [(edge, seed) for edge, seed in sent if seed is not None]
 
@@ -157,17 +159,18 @@ class Passes:
                 inner += [edge for edge in targets if edge[0] in self.running]
                 targets = [edge for edge in targets if edge[0] not in self.running]
             for edge in inner:
-                graph.add_hook(edge[0], functools.partial(before, edge), before=True)
+                graph.add_hook(cleanup, edge[0], functools.partial(before, edge), before=True)
             if watcher or inner:
                 # With every node run in this thread, hooks can tell this pass from any other.
                 cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
             if graph.structure.foreign or graph.hooked:
-                cleanup.enter_context(GradWrites(self._request.wants))
+                cleanup.enter_context(GradWrites(self._request.wants, cleanup))
             found: Sequence[Tensor | None] = private.run_backward(
                 graph.gradient_edges(edge for edge, _ in starts),
                 [seed for _, seed in starts],
                 graph.gradient_edges(targets),
-                create_graph,
+                create_graph=create_graph,
+                silent=private.in_transform(),  # vmap warns of each op that it loops over.
             )
             if watcher:
                 found = list(map(watcher.receive, targets, found))
@@ -183,7 +186,7 @@ class Passes:
                 collect(edge, gradient)
         return results
 
-    def _watch(self, starts: Sequence[Edge]) -> Watch:
+    def _watch(self, undo: Undo, starts: Sequence[Edge]) -> Watch:
         structure = self._graph.structure
         nodes = [node for node in structure.below(starts, self._watched) if node in self.running]
         ends = {node for node, _ in self._targets if structure.names[node] != private.LEAF}
@@ -192,7 +195,7 @@ class Passes:
         watch = Watch(
             self._graph, (e for e in edges if e[0] in receivers and e not in self._watched)
         )
-        watch.attach(nodes)
+        watch.attach(undo, nodes)
         return watch
 
 

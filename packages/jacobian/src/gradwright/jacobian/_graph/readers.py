@@ -3,15 +3,14 @@
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from .. import _torch_private as private
-from .._interrupts import collector_paused
-from .structure import Edge, Record
+from .._shared import torch_private as private
+from .structure import Edge, Record, Shape
 
 
 def describe(outputs: Sequence[Tensor]) -> Any:
@@ -31,7 +30,6 @@ def native_reader() -> Callable[..., Any] | None:
 class Walk:
     """What the engine's `Description` offers, but for hooks, which Python cannot list."""
 
-    @collector_paused()
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         starts = [_edge_of(output) for output in outputs]
         nodes = self._nodes = list(dict.fromkeys(node for node, _ in starts))
@@ -52,9 +50,9 @@ class Walk:
                     nodes.append(child)
                     pending.append(number)
                 edges.append((number, output))
-            records[at] = name, _, _ = node.name(), tuple(edges), private.outputs_of(node)
+            records[at] = name, _, _ = node.name(), tuple(edges), _outputs_of(node)
             if name == private.LEAF:
-                self.leaves[at] = private.variable_of(node)
+                self.leaves[at] = node.variable  # type: ignore[attr-defined]
         self.nodes = tuple(map(records.__getitem__, range(len(nodes))))
         self.key = _HashedOnce((tuple(self.roots), self.nodes))
         self.node = nodes.__getitem__
@@ -64,7 +62,27 @@ class Walk:
         return (self._numbers[node], output) if node in self._numbers else None
 
     def release(self, numbers: Iterable[int]) -> None:
-        private.release_saved_tensors(map(self.node, numbers))
+        for number in numbers:
+            for slot in private.saved_slots(self.node(number)):
+                # A slot takes one pair of hooks: checkpointed and offloaded tensors stay.
+                if slot.unpack_hook is None and slot.data is not None:
+                    slot.register_hooks(_drop, _refuse)
+
+
+def _outputs_of(node: Node) -> tuple[tuple[Shape | None, torch.dtype], ...]:
+    results = private.results_of(node)
+    return tuple([(None if y.is_nested_tensor else tuple(y.shape), y.dtype) for y in results])
+
+
+def _drop(tensor: Tensor) -> None:
+    return None
+
+
+def _refuse(packed: None) -> NoReturn:
+    raise RuntimeError(
+        "Trying to backward through the graph a second time, but gradwright.jacobian has freed its "
+        "saved tensors. Pass retain_graph=True to the earlier call."
+    )
 
 
 class _HashedOnce:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch_private as private
-from .._interrupts import if_interrupted
+from .._shared import torch_private as private
+from .._shared.undo import Undo
 from .graph import Graph
 
 _WHOLE_PASSES = (Tensor.backward, torch.autograd.backward)
@@ -22,13 +22,13 @@ class GradWrites(TorchFunctionMode):
     is for a tensor that `wanted` accepts.
     """
 
-    def __init__(self, wanted: Callable[[Tensor], bool]) -> None:
+    def __init__(self, wanted: Callable[[Tensor], bool], undo: Undo) -> None:
         super().__init__()
         self._wanted = wanted
         # Each leaf's `.grad`, and the stand-in and its version. Temporary leaves may die meanwhile.
         self._before: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None, int]] = {}
         self._culprit = "a hook"
-        if_interrupted(self._put_back)
+        undo.later(self._put_back)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -42,7 +42,8 @@ class GradWrites(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _set_aside(self, leaves: Iterable[Tensor]) -> None:
-        self._culprit = private.running_node_name() or self._culprit
+        if (node := private.running_node()) is not None:
+            self._culprit = node.name()
         for leaf in leaves:
             if (known := self._before.get(id(leaf))) is None or known[0]() is not leaf:
                 grad = leaf.grad

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from .._shared import torch_private as private
 from .graph import Graph, is_plain
 from .structure import Shape
 

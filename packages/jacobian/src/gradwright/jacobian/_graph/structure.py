@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_private as private
+from .._shared import torch_private as private
 
 Edge = tuple[int, int]
 """A tensor of the forward pass: the number of the node that made it, and which output it is."""

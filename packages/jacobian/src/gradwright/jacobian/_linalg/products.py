@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch_private as private
+from .._shared import torch_private as private
+from .precision import has_short_products
 
 # BLAS and `vector_norm` may add terms one by one, and float32 then drifts by 1e-4 or more over 1e7
 # of them. Long rows are therefore summed in runs, which also gives each thread work of its own.
@@ -30,6 +31,10 @@ def piece_size(device: torch.device) -> int:
 def add_row_products(total: Tensor, rows: Tensor) -> None:
     """Add `rows @ rows.T` to the lower triangle of `total`, with no second matrix of that size."""
     m = len(rows)
+    if has_short_products(rows):
+        for piece in rows.split(max(1024, piece_size(rows.device) // max(1, m)), dim=1):
+            add_row_products(total, piece.double())
+        return
     if m <= SMALL_GRAMIAN:
         total += row_products(rows).to(total.device)
         return

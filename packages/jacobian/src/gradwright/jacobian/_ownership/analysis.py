@@ -12,13 +12,13 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.labels import Labels
 from .._graph.objectives import FEW, Group, Objectives
 from .._graph.ops import OPS
 from .._graph.site import Facts
 from .._graph.structure import Edge, Shape, Slot, Structure
+from .._shared import torch_private as private
 from .arrangement import Arrangement
 from .cuts import Candidates, Cut, UnitsByOutput
 from .proof import Mixed, Mixing, Proof, Prover, severity

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph.graph import Graph
 from .._graph.ops import OPS, Use
 from .._graph.site import Facts, Site
 from .._graph.structure import Edge, Slot, Structure
+from .._shared import torch_private as private
 from .arrangement import Units
 from .moves import Move, Path, move_at, paths_to
 

@@ -26,7 +26,7 @@ from torch import Tensor
 
 from .._graph.labels import NOBODY, SEVERAL, Labels
 from .._graph.structure import Edge
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
 from .arrangement import Units
 
 View = tuple[Edge, Units]
@@ -215,7 +215,7 @@ def _fingerprint(cotangent: Tensor, units: Units) -> Tensor:
     rows = units.first(cotangent.reshape(units.view)).reshape(units.number, -1)
     width, dtype = rows.shape[1], at_least_float32(rows.dtype)
     directions = _directions(1 << (width - 1).bit_length(), dtype, rows.device)
-    with exact_arithmetic([rows]):
+    with plain_modes([rows]):
         return (directions[:, :width] @ rows.to(dtype).T).T
 
 

@@ -10,7 +10,6 @@ import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .. import _torch_private as private
 from .._graph import labels as algebra
 from .._graph.graph import Graph
 from .._graph.labels import UNREACHED, Labels
@@ -18,6 +17,7 @@ from .._graph.objectives import FEW, Group
 from .._graph.ops import OPS, Op
 from .._graph.site import Facts, Link, Site
 from .._graph.structure import Edge, Slot
+from .._shared import torch_private as private
 from .cuts import Candidates, UnitsByOutput
 
 _MOST_SHARED_SCALARS = 4096

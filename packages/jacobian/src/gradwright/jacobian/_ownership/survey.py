@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .. import _torch_private as private
 from .._graph import labels as algebra
 from .._graph.graph import is_plain
 from .._graph.labels import Labels
 from .._graph.objectives import Group, Objectives
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge, Slot
+from .._shared import torch_private as private
 from .analysis import Analysis, Grouping, Ownership
 from .cuts import UnitsByOutput
 from .probe import find_owners

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import _torch_private as private
 from .._linalg.matrix import Jacobian
+from .._shared import torch_private as private
 from ._base import Aggregator, ColumnAggregator, GramianAggregator, NormAggregator
 from ._names import Names
 

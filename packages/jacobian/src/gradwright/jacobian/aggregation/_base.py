@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._linalg.matrix import Jacobian
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
 from ._names import Names
 from ._options import Check, Vector, check_length, describe, optional, vector
 
@@ -149,7 +149,7 @@ class ColumnAggregator(Aggregator):
 
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
-        with exact_arithmetic([matrix]):
+        with plain_modes([matrix]):
             precise = matrix.to(at_least_float32(matrix.dtype))
             return self.columns(precise, 0, matrix.shape[1]).to(matrix.dtype)
 
@@ -173,7 +173,7 @@ class GramianAggregator(Aggregator):
 
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
-        with exact_arithmetic([matrix]):
+        with plain_modes([matrix]):
             if max(matrix.shape) <= _TINY and not self.discards_rows:
                 precise = matrix.double()
                 weights = self._record(self.weights(precise @ precise.T), len(matrix))
@@ -202,7 +202,7 @@ class GramianAggregator(Aggregator):
         check_matrix(gramian, "gramian")
         if gramian.shape[0] != gramian.shape[1]:
             raise ValueError(f"`gramian` must be square, but has shape {tuple(gramian.shape)}.")
-        with exact_arithmetic([gramian]):
+        with plain_modes([gramian]):
             precise = gramian.to("cpu", torch.float64, copy=True)
             self.check_rows(len(gramian))
             if not self.discards_rows and not math.isfinite(precise.abs().max()):

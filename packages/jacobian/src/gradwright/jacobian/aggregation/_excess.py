@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
 from ._base import check_matrix
 from ._options import Check, integer, number
 from ._stateful import Remembering
@@ -81,7 +81,7 @@ class ExcessMTL(Remembering):
 
     def forward(self, matrix: Tensor) -> Tensor:
         self.latest_weights = weights = self.weigh(matrix)
-        with exact_arithmetic([matrix]):
+        with plain_modes([matrix]):
             return (weights @ matrix.to(weights)).to(matrix.dtype)
 
     def weigh(self, matrix: Tensor) -> Tensor:
@@ -94,7 +94,7 @@ class ExcessMTL(Remembering):
                 raise ValueError(_OTHER_COLUMNS.format(change))
             self.reset()
             self._squares = self._squares.new_zeros(0, n)
-        with exact_arithmetic([matrix]):
+        with plain_modes([matrix]):
             fresh = matrix.to(at_least_float32(matrix.dtype)).square()
             stored = self._squares.to(fresh)
             in_order = self._names is None and len(stored) == m  # which spares copies of J's size

@@ -15,14 +15,11 @@ _COSINE_RIDGE = 1e-4
 
 
 class _DualCone(PreferenceAggregator):
+    reg_eps: float | None
     _options: ClassVar[dict[str, Check]] = {
         **PreferenceAggregator._options,
         "reg_eps": optional(number()),
     }
-
-    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float | None = None) -> None:
-        super().__init__(pref_vector)
-        self.reg_eps = reg_eps
 
     @torch.inference_mode()  # it makes each of the many small calls cheaper
     def _corrections(self, gramian: Tensor, starts: Tensor) -> Tensor:
@@ -62,6 +59,10 @@ class UPGrad(_DualCone):
             as TorchJD does, and rows shorter than about `√reg_eps · ‖J‖` lose their protection.
     """
 
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float | None = None) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
+
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)
         return preferences + self._corrections(gramian, preferences.diag())
@@ -76,6 +77,10 @@ class DualProj(_DualCone):
         pref_vector: The weight of each row before the projection, instead of `1 / m`.
         reg_eps: As for `UPGrad`.
     """
+
+    def __init__(self, pref_vector: Vector | None = None, *, reg_eps: float | None = None) -> None:
+        super().__init__(pref_vector)
+        self.reg_eps = reg_eps
 
     def solve(self, gramian: Tensor) -> Tensor:
         preferences = self._preferences(gramian)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from .. import _torch_private as private
 from .._linalg.matrix import Jacobian
-from .._linalg.precision import at_least_float32, exact_arithmetic
+from .._linalg.precision import at_least_float32, plain_modes
+from .._shared import torch_private as private
 from ..aggregation._base import Aggregator, check_matrix
 
 _Statistic = TypeVar("_Statistic", bound=Tensor)
@@ -41,7 +41,7 @@ class WeightedAggregator(Aggregator):
 
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
-        with exact_arithmetic([matrix]):
+        with plain_modes([matrix]):
             self.latest_weights = weights = self.weighting(matrix)
             return Jacobian.of_matrix(matrix).combine(weights, skip_unweighted=self.discards_rows)[
                 0

@@ -10,7 +10,7 @@ from .._graph import routes
 from .._graph.ops import Arrange, Use, is_weight
 from .._graph.passages import aligned
 from .._graph.site import Site
-from .._torch_private import UnreadableNodeError
+from .._shared.torch_private import UnreadableNodeError
 from ._registry import built_in
 
 Terms = Callable[[Tensor, Arrange], Tensor]

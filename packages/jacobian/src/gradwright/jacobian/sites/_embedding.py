@@ -11,7 +11,7 @@ from .._graph.ops import Arrange, Use, is_weight
 from .._graph.passages import all_but, per_slot
 from .._graph.site import Site
 from .._linalg.outer import Outer
-from .._torch_private import UnreadableNodeError
+from .._shared.torch_private import UnreadableNodeError
 from ._registry import built_in
 
 _MAX = 2  # EmbeddingBag's modes are sum, mean and max

@@ -16,7 +16,7 @@ from .._graph.passages import per_slot
 from .._graph.site import Link, Site
 from .._linalg.outer import Outer
 from .._linalg.precision import at_least_float32
-from .._torch_private import fused_cell_gates
+from .._shared.torch_private import fused_cell_gates
 from ._broadcast import sum_units
 from ._registry import built_in
 
