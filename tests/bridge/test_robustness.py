@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch import func
 
-from gradwright.bridge import argmin, create_autograd_function, implicit, numpy_op
+from gradwright.bridge import argmin, implicit, numpy_op
 
 
 def run(program):
@@ -132,22 +132,6 @@ class Scale:
 
     def backward(self, ctx, g):
         return g * self.weight.item()
-
-
-@pytest.mark.parametrize("protocol", ["numpy_op", "ctx"])
-@pytest.mark.parametrize("trainable", [False, True])
-def test_a_trainable_tensor_in_a_closure_warns_once(protocol, trainable):
-    scale = Scale(torch.ones((), requires_grad=trainable))
-    function = create_autograd_function(scale)
-    ops = {
-        "numpy_op": numpy_op(lambda x: x * scale.weight.numpy()),
-        "ctx": lambda x: function.apply(None, x),
-    }
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            ops[protocol](torch.ones(2))
-    assert ["not among its arguments" in str(w.message) for w in caught] == [True] * trainable
 
 
 @pytest.mark.parametrize(("size", "count"), [(10, 0), (1000, 1)])

@@ -17,7 +17,7 @@ from gradwright.bridge import factorized, spsolve
 from tests.bridge.matrices import BUILDERS, INDICES, VALUES, LargestTensor, dense, grid_laplacian
 from tests.bridge.modes import HESSIANS, JACOBIANS
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR tensor|invariant)")
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CS. tensor|invariant)")
 B = torch.tensor([1.0, -2.0, 0.5], dtype=torch.float64)
 
 

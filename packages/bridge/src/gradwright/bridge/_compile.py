@@ -149,9 +149,12 @@ class _TracedCall(Call):
         call.input_likes = [(shape[rank:], *rest) for shape, *rest in call.input_likes]  # type: ignore[misc]
         call.result, call.output_paths = self.result, self.output_paths
         number = next(_numbers)
-        call.tracked, call.has_example_ids = self.tracked, True
+        call.tracked, call.has_example_ids, call.closed_over = self.tracked, True, []
         call.first_example_id = number * _EXAMPLE_IDS_PER_CALL
         *outputs, ids = call.evaluate(inputs, tuple(inputs[0].shape[:rank]))
+        if any(t.requires_grad for t in call.closed_over):  # the graph has no edge to raise on
+            raise RuntimeError(call.closure_message())
+        call.closed_over = []
         owner = np.array(ids.numpy())
         _running[number] = call
         weakref.finalize(owner, _running.pop, number)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ._autograd.node import untraced
 from ._calls.call import Call, State
-from ._calls.closures import watch_for_closures
 from ._calls.results import read_gradients, read_outputs
 from ._data import templates
 from ._data.arrays import Group, Shape, on_host, to_array
@@ -61,8 +60,6 @@ class _ContextCall(Call):
     def __init__(self, op: Any, fun: Any, ctx: Any) -> None:
         self.op, self.fun, self.ctx = op, fun, ctx
         self.name, self.function = type(fun).__name__, fun.forward
-        if op._unused and torch.is_grad_enabled():
-            op._unused, self.function = False, watch_for_closures(self.name, self.function)
 
     def signature(self) -> inspect.Signature:
         signature = inspect.signature(self.fun.forward)
@@ -88,7 +85,7 @@ class _ContextCall(Call):
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, _ = self.unflatten([to_array(tensor) for tensor in on_host(inputs)])
         ctx = Snapshot(self.start, {}).restore({}) if self.mapped else self.ctx
-        returned = self.function(ctx, *args)
+        returned = self.call_watched(self.function, (ctx, *args), {})
         if not isinstance(returned, (tuple, list)) or not returned:
             raise TypeError(
                 f"forward of `{self.name}` returned {templates.describe(returned)}; "
@@ -166,7 +163,7 @@ def create_autograd_function(fun: Any) -> type[torch.autograd.Function]:
     if isinstance(fun, type) and inspect.isfunction(inspect.getattr_static(fun, "forward")):
         raise TypeError(f"`fun` must be an instance, but got the class {fun.__name__} itself.")
 
-    notes = types.SimpleNamespace(_unused=True)  # stands for the op; see `Call.op`
+    notes = types.SimpleNamespace()  # stands for the op; see `Call.op`
 
     def apply(ctx: Any, *inputs: Any) -> tuple[Any, ...]:
         if isinstance(ctx, Tensor):

@@ -114,8 +114,8 @@ def numpy_op(  # type: ignore[misc]
         residuals: If true, `forward` returns `(output, saved)` and the rules get `saved=`.
         second_order: `"finite_difference"` gives second derivatives as differences of the first.
         first_order: `"finite_difference"` stands in for the rule when there is none.
-        step: The step of the finite differences, relative to `max(|x|, 1)`. The default suits a
-            function that is accurate to rounding.
+        step: The step of the finite differences, relative to `max(|x|, 1)`. By default steps are
+            tried until some agree. If none do, the derivative raises.
         vectorized: If true, `forward`, `vjp` and `jvp` accept leading batch axes, and run once
             under `vmap`. Every tensor argument gets the same batch axes.
         workers: The number of threads that share the loop over a batch.

@@ -17,6 +17,7 @@ from .._data.arrays import CPU, Group, Shape, inexact, likes_of, zeros
 from .._data.vectors import Space, unit_vector
 from .._shared import torch_private as private
 from .binding import Binding
+from .closures import call_watched, tied
 from .errors import input_name, require_dense, require_visible
 
 _MANY_CALLS = 1000
@@ -56,6 +57,7 @@ class Call(Binding):
     tracked = False  # whether a derivative may follow
     has_example_ids = False  # whether each example has a state of its own; see `Point`
     first_example_id = 0
+    closed_over: list[Tensor]  # the differentiated tensors that user code read; see `closures.py`
 
     state: State  # of a call without example ids
     states: dict[int, State]
@@ -116,7 +118,7 @@ class Call(Binding):
         """Run the call as a node of the graph, and return its outputs."""
         for i, tensor in enumerate(inputs):
             require_dense(self, i, tensor)
-        self.tracked = differentiating()
+        self.tracked, self.closed_over = differentiating(), []
         if self.arguments and self.tracked and self.guards_keywords:
             require_visible(self)
             if self.arguments[1]:
@@ -124,7 +126,21 @@ class Call(Binding):
         if private.in_transform():
             self.has_example_ids = True
         outputs = run(Primal(self), inputs)
-        return outputs[:-1] if self.has_example_ids else outputs
+        outputs = outputs[:-1] if self.has_example_ids else outputs
+        others, self.closed_over = self.closed_over, []
+        return tied(outputs, others, self.closure_message()) if others else outputs
+
+    def call_watched(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.tracked:
+            return function(*args, **kwargs)
+        return call_watched(self.closed_over, function, args, kwargs)
+
+    def closure_message(self) -> str:
+        return (
+            f"`{self.name}` reads a tensor that is being differentiated but is not among its "
+            "arguments, so its derivative would be lost. Pass it as an argument. If it is meant to "
+            "be a constant, detach it outside the function, or call requires_grad_(False) on it."
+        )
 
     def _guard_keyword(self, i: int, tensor: Tensor) -> Tensor:
         if self.input_paths[i][0] == 0 or not inexact(tensor.dtype):

@@ -16,9 +16,9 @@ from .._data.vectors import Space, inner
 from .._shared import nests
 from .array_call import ArrayCall
 from .call import State, transpose
-from .closures import watch_for_closures
+from .differences import by_differences
 from .errors import input_name, misfit, output_name
-from .higher import by_autograd, by_differences, central_difference
+from .higher import by_autograd
 from .op import NodeOp, Op
 from .results import per_input, per_output, read_gradients, read_outputs, read_tangents
 
@@ -37,7 +37,6 @@ class RuleOptions(NodeOp):
     _first_order: str | None
     _second_order: str | None
     _step: float | None
-    _unused = True  # whether the first call, which is watched for closures, is still to come
     _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
 
 
@@ -51,8 +50,6 @@ class RuleCall(ArrayCall):
         self.rules = op._rules
         self.copy = op._copy
         self.workers = op._workers
-        if op._unused and torch.is_grad_enabled():
-            op._unused, self.function = False, watch_for_closures(self.name, self.function)
 
     @property
     def max_order(self) -> float:  # type: ignore[override]
@@ -70,7 +67,8 @@ class RuleCall(ArrayCall):
         )
 
     def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
-        result = self.call_function(inputs)
+        args, kwargs = self.unflatten(self.to_arrays(inputs))
+        result = self.call_watched(self.function, args, kwargs)
         if self.op._residuals:
             if not isinstance(result, (tuple, list)) or len(result) != 2:
                 raise TypeError(
@@ -157,7 +155,8 @@ class RuleCall(ArrayCall):
         if "vjp" in self.rules:
             return super().jvp(state, inputs, outputs, tangents)
         self._require_rule()
-        return central_difference(self, inputs, tangents, lambda _, x, y: y, self.op._step)
+        request = Request(None, [tangents], self.inexact_outputs)
+        return by_differences(self, Point(inputs, outputs, None), request, self.op._step)
 
     def _require_rule(self) -> None:
         if not self.rules and self.op._first_order is None:
