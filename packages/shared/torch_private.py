@@ -134,6 +134,11 @@ def apply_node(node: Node, cotangent: Tensor) -> tuple[Tensor | None, ...]:
     return gradients if isinstance(gradients, tuple) else (gradients,)
 
 
+def is_module_hook(node: Node) -> bool:
+    """Whether the node is the identity on which a module's backward hooks hang."""
+    return function_of(node) is torch.nn.modules._functions.BackwardHookFunction
+
+
 def is_compiled(node: Node) -> bool:
     """Whether the node stands for a region that torch.compile has compiled."""
     return hasattr(function_of(node), "_aot_id")
@@ -272,6 +277,23 @@ def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:
             elif "gen" in names and "new_frame" in names["gen"].gi_frame.f_locals:
                 yield names["gen"].gi_frame.f_locals["new_frame"], "recompute_fn", False
         frame = frame.f_back
+
+
+def enclosing_functions(up_to: object = None) -> Iterator[Any]:
+    """The custom Functions whose forward is running, checkpoints aside, from the innermost.
+
+    For each its node, or its class if forward takes no `ctx`. The search ends at the code `up_to`.
+    """
+    apply = vars(torch.autograd.Function)["apply"].__func__.__code__
+    called: Any = sys._getframe()
+    while (frame := called.f_back) is not None and frame.f_code is not up_to:
+        if frame.f_code.co_name == "_engine_run_backward":
+            return
+        if frame.f_code is apply and called.f_globals is not vars(torch.utils.checkpoint):
+            values = [v[0] if type(v) is tuple and v else v for v in called.f_locals.values()]
+            nodes = (v for v in values if isinstance(v, torch.autograd.function.BackwardCFunction))
+            yield next(nodes, frame.f_locals["cls"])
+        called = frame
 
 
 def in_recomputation() -> bool:

@@ -3,7 +3,6 @@
 import copy
 import operator
 import threading
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,8 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import BackwardModule, override, rules
 from tests.modules.layers import Lambda, gradient, ruled
-
-pytestmark = pytest.mark.filterwarnings("error:the key for")
 
 SPELLINGS = {
     F.relu: [
@@ -43,7 +40,12 @@ SPELLINGS = {
     torch.mul: [lambda x: 2 * x, lambda x: x * x, lambda x: operator.imul(x, 2)],
     torch.matmul: [lambda x: x @ x, lambda x: x.matmul(x), lambda x: torch.linalg.matmul(x, x)],
     F.softmax: [nn.Softmax(0), lambda x: x.softmax(0), lambda x: torch.special.softmax(x, 0)],
-    torch.clamp: [lambda x: x.clip(-1, 1), lambda x: x.clamp_(min=0)],
+    torch.clamp: [lambda x: x.clip(-1, 1), lambda x: x.clamp_(min=0), lambda x: x.clamp_max_(0)],
+    torch.clamp_min: [lambda x: x.clamp(0), lambda x: x.clip_(min=0, max=None)],
+    F.relu6: [nn.ReLU6(), nn.ReLU6(inplace=True), lambda x: F.hardtanh_(x, 0, 6)],
+    F.hardtanh: [nn.ReLU6(), F.relu6],
+    torch.maximum: [lambda x: x.max(x.T)],
+    torch.min: [lambda x: torch.minimum(x, x.T)],
     torch.where: [
         *(lambda x: x.where(x > 0, 0), lambda x: torch.where(x > 0, x, 0)),
         lambda x: x.where(condition=x > 0, other=2 * x),
@@ -243,14 +245,13 @@ def test_threads_each_get_the_rule_and_a_bystander_does_not():
         assert list(slopes) == [3, 3, 1]
 
 
-def test_a_key_that_never_matched_warns():
+def test_a_key_that_never_matched_raises_if_a_graph_was_recorded():
     model, rule = nn.Tanh(), rules.StraightThrough
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with override(model, {F.relu: rule, (F.gelu, torch.tanh): rule}):
-            model(torch.ones(1))
-    assert [str(warning.message)[:17] for warning in caught] == ["the key for relu "]
-    assert caught[0].filename == __file__
+    chosen = {F.relu: rule, (F.gelu, torch.tanh): rule}
+    with override(model, chosen):
+        model(torch.ones(1))
+    with pytest.raises(RuntimeError, match="the key for relu in"), override(model, chosen):
+        gradient(model, torch.ones(1))
     with pytest.raises(TypeError, match="torch function"), override(model, {len: rule}):
         pass
 
@@ -330,7 +331,6 @@ def test_an_op_may_update_the_statistics_that_it_is_given():
         (Tensor.__setitem__, lambda h: (operator.setitem(h, 0, 1), h)[1], "does not return"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:the key for")
 def test_a_change_in_place_that_a_rule_would_lose_is_an_error(key, forward, message):
     model = Lambda(lambda x: forward(x * 1))
     with override(model, {key: rules.ScaleGradient(1)}), pytest.raises(RuntimeError, match=message):

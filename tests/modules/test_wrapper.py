@@ -3,18 +3,16 @@
 import copy
 import itertools
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradwright.modules
 from gradwright.modules import BackwardModule, attach, override, rules
-from tests.modules.layers import Lambda, gradient, ruled
+from tests.modules.layers import gradient, ruled
 
 
 @pytest.mark.parametrize("drop", ["restored", "deleted", "replaced"])
@@ -66,16 +64,6 @@ def test_a_checkpoint_is_not_recomputed_with_other_rules(reentrant, key):
     before = checkpoint(model, x, use_reentrant=reentrant)
     with pytest.raises(RuntimeError, match="not there in forward"), override(model, chosen):
         before.backward()
-
-
-def test_a_weight_that_is_used_without_its_module_warns():
-    model = Lambda(lambda x: model.called(F.linear(x, model.read.weight)))
-    model.called, model.read, model.unused = (nn.Linear(2, 2) for _ in range(3))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with override(model, {nn.Linear: rules.GradientReversal}):
-            model(model(torch.ones(2)))
-    assert ["at 'read' does not act" in str(warning.message) for warning in caught] == [True]
 
 
 def interrupted(run, step):

@@ -4,7 +4,6 @@ import copy
 import importlib
 import importlib.util
 import sys
-import warnings
 
 import pytest
 import torch
@@ -15,8 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import override, rules
 from tests.modules.layers import Lambda, gradient, ruled
-
-pytestmark = pytest.mark.filterwarnings("error:the key for", "error:rule `")
 
 
 def peer(name):
@@ -87,20 +84,8 @@ def test_the_resnet_mapping_matches_zennit_on_a_small_network():
     expected = zennit_relevance(copy.deepcopy(model), x, canonised(model, 0.0, 1.0, 1e-6))
     with override(model, rules.resnet_lrp(model, 0, 1)):
         assert_close(gradient(model, x), expected)
-        with pytest.raises(RuntimeError, match=r"model\.eval\(\).*GammaLRP.*'4'"):
+        with pytest.raises(RuntimeError, match=r"batch_norm.*model\.eval\(\)"):
             gradient(model.train(), x)
-
-
-def test_the_resnet_mapping_refuses_a_norm_that_it_cannot_place():
-    model = nn.Sequential(nn.Conv2d(1, 2, 1), nn.ReLU(), nn.BatchNorm2d(2))
-    with pytest.raises(ValueError, match="batch norm '2'"):
-        rules.resnet_lrp(model, 0, 1)
-
-
-def test_the_resnet_mapping_refuses_a_norm_that_opens_its_block():
-    block = nn.Sequential(nn.BatchNorm2d(2), nn.ReLU(), nn.Conv2d(2, 2, 1))
-    with pytest.raises(ValueError, match=r"batch norm '1\.0'"):
-        rules.resnet_lrp(nn.Sequential(nn.Conv2d(1, 2, 1), block), 0, 1)
 
 
 def test_a_parametrised_weight_is_shared_out_as_a_plain_one():
@@ -151,8 +136,7 @@ class OffsetLayerNorm(nn.LayerNorm):
 def test_a_written_out_norm_has_its_deviation_held(build, by):
     model, (x, g) = build(), torch.randn(2, 3, 5)
     mapping = {"": rules.NormalizationLRP} if by == "module" else rules.transformer_lrp(model)
-    with warnings.catch_warnings(), override(model, mapping):
-        warnings.filterwarnings("ignore", "the key for")
+    with override(model, mapping):
         for got in (gradient(model, x, g), torch.func.vjp(model, x)[1](g)[0]):
             assert_close(got, gradient(lambda x: held_norm(x, True, 2, 0.1), x, g))
 

@@ -9,22 +9,24 @@ from typing import Any
 
 from torch import nn
 
-from ._functions.calls import FunctionRules, Operation
+from ._functions.calls import UNSEARCHED, FastPath, FunctionRules, Operation
+from ._functions.guide import Guide
 from ._functions.spellings import is_torch_function, spelling_of
 from ._placing.attach import install, refuse_out_proj
 from ._placing.attention import ProjectingForward, is_never_called
 from ._placing.binding import Rule
-from ._placing.bypass import BypassCheck
+from ._placing.bypass import BypassCheck, refuse_scripted, refuse_stored_forwards
 from ._placing.wrapper import Wrapper
 from ._rule.base import BackwardModule
 from ._rule.state import RuleState
+from ._shared.torch_private import next_sequence_number
 from ._shared.undo import Undo
 
 Named = list[tuple[str, nn.Module]]
 
 
 @contextmanager
-def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, BackwardModule]]:
+def override(model: nn.Module, rules: Mapping[Any, Any]) -> Iterator[dict[Any, BackwardModule]]:
     """Attach rules throughout `model` for the length of a `with` block.
 
     Args:
@@ -39,11 +41,10 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, 
         The rules in force, by module name or by function.
 
     Raises:
-        ValueError: If a key without a function matches nothing, or matches an `out_proj` that its
-            attention may never call.
-
-    Warns:
-        UserWarning: At the end of the block, if a key with a function has matched nothing.
+        ValueError: If a key without a function matches nothing, or matches a module that the model
+            can run without calling it.
+        RuntimeError: At the end of a block that recorded a graph, if a key with a function has
+            matched nothing. It is a warning if a function that has a rule may have called it.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, got {type(model).__name__}")
@@ -53,33 +54,52 @@ def override(model: nn.Module, rules: Mapping[Any, Rule]) -> Iterator[dict[Any, 
     modules = [(name, module) for name, module in named if not isinstance(module, RuleState)]
     on_modules: dict[nn.Module, tuple[str, Rule]] = {}
     on_ops: dict[str, tuple[Any, Rule]] = {}
+    ops_of_key: dict[nn.Module, list[str]] = {}  # the functions in the key that matched a module
     awaited = []  # for each key that only a call can match, its ops
+    guide = next((value for value in rules.values() if isinstance(value, Guide)), None)
     for key, rule in rules.items():
+        if isinstance(rule, Guide):
+            continue
         matches, functions = _matches(key, modules)
+        ops = [spelling_of(function).op for function in functions]
         on_modules.update({module: (name, rule) for name, module in reversed(matches)})
-        on_ops.update({spelling_of(function).op: (function, rule) for function in functions})
-        if not matches:
-            awaited.append([spelling_of(function).op for function in functions])
+        on_ops.update({op: (function, rule) for op, function in zip(ops, functions, strict=True)})
+        ops_of_key.update({module: ops for _, module in matches})
+        if not matches and not (isinstance(rule, BackwardModule) and rule._optional):
+            awaited.append(ops)
+    refuse_stored_forwards(modules, on_modules)
 
-    undo = Undo()
+    undo, start = Undo(), next_sequence_number()
     try:
         with undo:
             in_force: dict[Any, BackwardModule] = {}
             _put_on_modules(model, modules, on_modules, in_force, undo)
             # These come last, so that they are in force around a rule on the model itself.
-            matched = _put_on_functions(model, on_ops, in_force, undo)
+            matched = _put_on_functions(model, on_ops, guide, in_force, undo)
+            for module, (name, _) in on_modules.items():
+                # One call gets one rule. A plain layer of torch's is just a call of its function.
+                ops = list(on_ops) if _is_plain_layer(module) else ops_of_key[module]
+                in_force[name]._replaces = tuple(in_force[on_ops[op][0]] for op in ops)
             yield in_force
     except KeyboardInterrupt:
         undo.finish()
         raise
-    for ops in awaited:
+    for ops in awaited if next_sequence_number() > start else ():
         if matched.isdisjoint(ops):
-            warnings.warn(
+            message = (
                 f"the key for {', '.join(dict.fromkeys(ops))} in `rules` never matched: no call of "
                 "`model` in this block used it. A fused op, such as scaled_dot_product_attention, "
-                "hides its parts, and needs a key of its own",
-                stacklevel=3,
+                "hides its parts, and needs a key of its own. Functions of which the model may use "
+                "only some go in one tuple"
             )
+            if UNSEARCHED not in matched:
+                raise RuntimeError(message)
+            warnings.warn(message, stacklevel=3)  # It may lie under another function's rule.
+
+
+def _is_plain_layer(module: nn.Module) -> bool:
+    is_torchs = getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+    return is_torchs and all(isinstance(child, RuleState) for child in module.children())
 
 
 def _matches(key: Any, modules: Named) -> tuple[Named, list[Any]]:
@@ -93,6 +113,7 @@ def _matches(key: Any, modules: Named) -> tuple[Named, list[Any]]:
             "a key of `rules` must be a module type, a name pattern or a torch function, "
             f"got {key!r}"
         )
+    refuse_scripted(modules, kinds)
     matches = [
         (name, module)
         for name, module in modules
@@ -109,16 +130,26 @@ def _matches(key: Any, modules: Named) -> tuple[Named, list[Any]]:
 
 
 def _put_on_functions(
-    model: nn.Module, chosen: dict[str, Any], in_force: dict[Any, BackwardModule], undo: Undo
+    model: nn.Module,
+    chosen: dict[str, Any],
+    guide: Guide | None,
+    in_force: dict[Any, BackwardModule],
+    undo: Undo,
 ) -> set[str]:
     """Returns the ops that have matched, as a set that grows."""
-    if not chosen:
+    if not chosen and guide is None:
         return set()
     for op, (function, rule) in chosen.items():
         # It stays attached to its own small module, for a checkpoint that recomputes later.
         in_force[function] = install(Operation(function), _copy(rule)).rule
         in_force[function]._location = f"function `{op}`"
-    entry = FunctionRules(model, {op: in_force[function] for op, (function, _) in chosen.items()})
+    for module in model.modules():
+        if type(module).forward is nn.TransformerEncoder.forward:
+            fast_path = FastPath(module)
+            undo.later(fast_path._uninstall)
+            fast_path._install()
+    by_op = {op: in_force[function] for op, (function, _) in chosen.items()}
+    entry = FunctionRules(model, by_op, guide)
     undo.later(entry.remove)
     entry._install()
     return entry.scope.matched

@@ -13,20 +13,42 @@ from .._modes.dispatch import apply_rule
 from .._placing.wrapper import Wrapper
 from .._rule.base import BackwardModule
 from .._runtime.checkpoints import note_scope
-from .._runtime.scopes import Scope, active_scopes, within
+from .._runtime.reach import nodes_of
+from .._runtime.scopes import Scope, active_scopes, suspended, within
 from .._shared import nests
-from .._shared.torch_private import inline_or_eager, maybe_checkpointed
+from .._shared.torch_private import (
+    enclosing_functions,
+    function_of,
+    in_forward_mode,
+    in_function_forward,
+    in_transform,
+    inline_or_eager,
+    maybe_checkpointed,
+    next_sequence_number,
+    without_overrides,
+)
 from .._state.owners import differentiable
 from .copies import Copies
-from .spellings import Spelling, body_of, by_position, spelling_of
+from .guide import Guide
+from .recomputing import restore_in_backward
+from .spellings import Spelling, body_of, by_position, respelled, spelling_of
+from .unseen import Seen, graph_of_call, refuse_unseen
 
 
 class _Current(threading.local):
     call: "tuple[Any, Callable[..., Any]] | None" = None  # an op, and how the model spelled it
-    copies: Copies | None = None  # those of the outermost running call of a model
+    model_call: "_ModelCall | None" = None  # the outermost running one
+
+
+class _ModelCall:
+    def __init__(self) -> None:
+        self.copies, self.seen = Copies(), Seen()
+        # The Functions without a `ctx` whose forward called a ruled op, each with the scope.
+        self.functions: set[tuple[type, Scope]] = set()
 
 
 _current = _Current()
+UNSEARCHED = "a function with a rule, which may call any other"  # stands among the matched ops
 _READS_NO_VALUES = frozenset({"get", "size", "dim", "numel", "len"})  # `get` is any attribute
 
 
@@ -63,9 +85,11 @@ def _spelled(
 class FunctionRules(Wrapper):
     """The model's `forward`, which puts the scope in force for the length of each call."""
 
-    def __init__(self, model: nn.Module, rules: dict[str, BackwardModule]) -> None:
+    def __init__(
+        self, model: nn.Module, rules: dict[str, BackwardModule], guide: Guide | None
+    ) -> None:
         super().__init__(model)
-        self.scope = _RuledScope(rules, self)
+        self.scope = _RuledScope(rules, self, guide)
         self.removed = False
 
     def remove(self) -> None:
@@ -86,22 +110,61 @@ class FunctionRules(Wrapper):
                 f"torch.fx would drop {self._culprit()}; trace under torch.no_grad() to get a "
                 "graph for inference"
             )
-        forward = self._beneath(self._module)
-        outer = _current.copies
+        return within((), self._call, [*active_scopes(), self.scope], args, kwargs)
+
+    def _call(self, scopes: list[Scope], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope, outer = self.scope, _current.model_call
+        inputs, start = nodes_of((args, kwargs)), next_sequence_number()
+        if scope.guide is not None:
+            scope.guide.start(inputs)
         try:
-            copies = _current.copies = outer or Copies()
-            result = within([*active_scopes(), self.scope], forward, *args, **kwargs)
-            if copies.partners:
-                within((), copies.check, result)
-            return result
+            call = _current.model_call = outer or _ModelCall()
+            # Left to itself, TorchScript fuses ops into a node that cannot be looked into.
+            with torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+                result = within(scopes, self._beneath(self._module), *args, **kwargs)
         finally:
-            _current.copies = outer
+            _current.model_call = outer
+        if call.copies.partners:
+            call.copies.check(result)
+        nodes = graph_of_call(result, inputs, scope.order)
+        for node in nodes if call.functions else ():
+            if (function_of(node), scope) in call.functions:
+                restore_in_backward(node, scope)
+        if scope.guide is None:
+            refuse_unseen(nodes, scope.rules, call.seen, inputs, start)
+        else:  # It checks every node, whatever made it.
+            scope.guide.finish(result, nodes)
+        return result
+
+
+class FastPath(Wrapper):
+    """The `forward` of torch's encoder, which zeroes padding in inference if it meets no mode."""
+
+    def _in_force(self) -> bool:
+        return True  # Without scopes it does nothing.
+
+    def _culprit(self) -> str:
+        return "the rules on functions"
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        forward = self._beneath(self._module)
+        if is_dynamo_compiling() or in_transform() or in_forward_mode() or in_function_forward():
+            return forward(*args, **kwargs)
+        values = [*nests.leaves((args, kwargs)), *self._module.parameters()]
+        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
+            return forward(*args, **kwargs)
+        needed = [s for s in active_scopes() if any(r.has_forward() for r in s.rules.values())]
+        return within(needed, forward, *args, **kwargs)
 
 
 class _RuledScope(Scope):
-    def __init__(self, rules: dict[str, BackwardModule], entry: FunctionRules) -> None:
+    guide: Guide | None = None
+
+    def __init__(
+        self, rules: dict[str, BackwardModule], entry: FunctionRules, guide: Guide | None
+    ) -> None:
         super().__init__()
-        self.rules, self.entry = rules, entry
+        self.rules, self.entry, self.guide = rules, entry, guide
         self.matched: set[str] = set()
 
     @inline_or_eager
@@ -109,39 +172,74 @@ class _RuledScope(Scope):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         _refuse_compile()
-        spelling, kwargs = spelling_of(func), kwargs or {}
-        copies = _current.copies
-        if copies is not None and copies.partners and spelling.op not in _READS_NO_VALUES:
+        spelling, kwargs, call = spelling_of(func), kwargs or {}, _current.model_call
+        if call is not None and call.copies.partners and spelling.op not in _READS_NO_VALUES:
             if spelling.op == "setitem":
-                within((), copies.forget, args[0], args[2])
-            within((), copies.check, (args, kwargs))
-        if spelling.op in self.rules and any(map(differentiable, nests.leaves((args, kwargs)))):
-            return self._apply(func, spelling, args, kwargs)
-        if spelling.in_python:
+                within((), call.copies.forget, args[0], args[2])
+            within((), call.copies.check, (args, kwargs))
+        other = None if spelling.op in self.rules else respelled(spelling, args, kwargs)
+        if other is not None and spelling_of(other[0]).op in self.rules:
+            (func, args, kwargs), spelling = other, spelling_of(other[0])
+        start = next_sequence_number()
+        if self.guide is None or spelling.swapped or spelling.op in _READS_NO_VALUES:
+            result = self._call(func, spelling, kwargs, args)
+        else:
+            if maybe_checkpointed():
+                note_scope(self, self.entry)
+            run = partial(self._call, func, spelling, kwargs)
+            result = self.guide.call(spelling, args, kwargs, run)
+        if call is not None:
+            with without_overrides():
+                call.seen.note(start, args[:1] if result is None else result)
+        return result
+
+    def _call(self, func: Any, spelling: Spelling, kwargs: Any, args: tuple[Any, ...]) -> Any:
+        op = spelling.op
+        if op in self.rules and any(map(differentiable, nests.leaves((args, kwargs)))):
+            self.matched.add(op)
+            if spelling.in_python:
+                self.matched.add(UNSEARCHED)
+            if not any(rule is self.rules[op] for rule in suspended.rules):
+                return self._apply(func, spelling, args, kwargs)
+        elif spelling.in_python:
             # torch hides the inside of its Python functions from a mode, attention's among them.
-            others = active_scopes()
-            if not any(spelling.op in scope.rules for scope in others):
+            # One that has a rule, of this `override` or another, stays whole.
+            others, is_ruled = active_scopes(), _current.call is not None and _current.call[0] == op
+            if not (is_ruled or any(op in scope.rules for scope in others)):
                 return within([*others, self], body_of(func), *args, **kwargs)
+            self.matched.add(UNSEARCHED)
         return func(*args, **kwargs)
 
     def _apply(self, func: Any, spelling: Spelling, args: tuple[Any, ...], kwargs: Any) -> Any:
-        self.matched.add(spelling.op)
+        rule, call = self.rules[spelling.op], _current.model_call
         if kwargs.get("out") is not None:  # torch differentiates no such call
             return func(*args, **kwargs)
         if maybe_checkpointed():
-            note_scope(self, self.entry)
+            self._note_recomputations(call)
         if kwargs:
             args, kwargs = by_position(func, args, kwargs)
         if spelling.swapped and len(args) > 1:
             args, func = (args[1], args[0], *args[2:]), partial(_swapped, func)
+        if not rule._acts_on(args):
+            return func(*args, **kwargs)
         inplace = spelling.inplace or kwargs.get("inplace") is True
         results: list[Any] = [None]
         around = partial(_spelled, (spelling.op, func), results)
-        ruled = apply_rule(self.rules[spelling.op], args, kwargs, around, inplace)
+        ruled = apply_rule(rule, args, kwargs, around, inplace)
         plain = results.pop()  # a replay of forward finds no place, and so keeps nothing alive
-        if _current.copies is not None and not inplace and plain is not ruled:
-            within((), _current.copies.note, spelling.op, (args, kwargs), plain, ruled)
+        if call is not None and not inplace and plain is not ruled:
+            within((), call.copies.note, spelling.op, (args, kwargs), plain, ruled)
         return ruled
+
+    def _note_recomputations(self, call: _ModelCall | None) -> None:
+        note_scope(self, self.entry)
+        for found in (
+            enclosing_functions(FunctionRules._call.__code__) if in_function_forward() else ()
+        ):
+            if not isinstance(found, type):
+                restore_in_backward(found, self)
+            elif call is not None:
+                call.functions.add((found, self))
 
 
 def _swapped(function: Any, first: Any, second: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,13 @@ _SYNONYMS = {
     "true_divide": "div",
     "truediv": "div",
     "gammaln": "lgamma",
+    "greater": "gt",
+    "greater_equal": "ge",
+    "less": "lt",
+    "less_equal": "le",
+    "not_equal": "ne",
+    "sgn": "sign",
+    "logsigmoid": "log_sigmoid",
     "ger": "outer",
     "inverse": "linalg_inv",
     "moveaxis": "movedim",
@@ -36,6 +43,17 @@ _SYNONYMS = {
     "swapdims": "transpose",
     **{f"linalg_{name}": name for name in ("det", "matmul", "matrix_exp", "matrix_power")},
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
+}
+_RESPELLED = {
+    "relu6",
+    "hardtanh",
+    "clamp",
+    "clamp_min",
+    "clamp_max",
+    "max",
+    "min",
+    "maximum",
+    "minimum",
 }
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
 _SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.embedding)
@@ -69,6 +87,32 @@ def spelling_of(function: Any) -> Spelling:
 def _op(name: str) -> str:
     name = name.strip("_").removeprefix("special_").removesuffix("_with_indices")
     return _SYNONYMS.get(name, name)
+
+
+def respelled(
+    spelling: Spelling, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, tuple[Any, ...], dict[str, Any]] | None:
+    """The same call as one of another op, where its arguments make it one: `nn.ReLU6`'s, say."""
+    op, inplace = spelling.op, spelling.inplace or kwargs.get("inplace") is True
+    if op not in _RESPELLED or not args or "out" in kwargs:
+        return None
+    x, *rest = [*args, *[value for name, value in kwargs.items() if name != "inplace"]]
+    if op == "relu6":
+        return functional.hardtanh, (x,), {"min_val": 0.0, "max_val": 6.0, "inplace": inplace}
+    if op == "hardtanh" and rest == [0, 6]:
+        return functional.relu6, (x,), {"inplace": inplace}
+    if op in ("clamp_min", "clamp_max"):
+        return torch.clamp_ if inplace else torch.clamp, (x,), {op[-3:]: rest[0]}
+    if op in ("max", "min") and len(rest) == 1 and isinstance(rest[0], torch.Tensor):
+        return torch.maximum if op == "max" else torch.minimum, (x, rest[0]), {}
+    if op in ("maximum", "minimum"):
+        return torch.max if op == "maximum" else torch.min, (x, *rest), {}
+    if op == "clamp":
+        bounds = {**dict(zip(("min", "max"), args[1:], strict=False)), **kwargs}
+        given = [name for name, bound in bounds.items() if bound is not None]
+        if len(given) == 1:
+            return getattr(torch, f"clamp_{given[0]}" + "_" * inplace), (x, bounds[given[0]]), {}
+    return None
 
 
 def _is_functional(function: Any) -> bool:

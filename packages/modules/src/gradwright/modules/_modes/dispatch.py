@@ -8,11 +8,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._runtime.call import BoundRule, blind_to_twins, describe
-from .._runtime.scopes import active_scopes, within
+from .._runtime.scopes import active_scopes, within, without
 from .._shared import nests
 from .._shared import torch_private as private
 from .._shared.undo import interruptible
 from .._state.arguments import twins_among
+from .._state.owners import memo_of
 from .eager import EagerForward
 from .forward import Around, Forward
 from .traced import TracedForward
@@ -33,7 +34,11 @@ def apply_rule(
     """
     traced = is_dynamo_compiling()
     transformed = private.in_transform() or private.in_forward_mode()
+    if rule._replaces and around is None and not traced:
+        around = partial(without, rule._replaces)
     if not (torch.is_grad_enabled() or transformed):
+        if not traced:
+            memo_of(rule)  # shows that the layer has been called
         forward = rule._call_impl_forward
         return forward(*args, **kwargs) if around is None else around(forward, *args, **kwargs)
     if not traced and private.function_mode_count() and (scopes := active_scopes()):

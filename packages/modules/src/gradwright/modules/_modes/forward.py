@@ -67,7 +67,11 @@ class Forward:
         self.inplace = inplace or any(
             owner.__dict__.get("inplace") is True for owner in self.owners
         )
-        self.evaluated = parametrized(self.owners)
+        # A parametrization is the model's code, in which rules on functions hold.
+        if around is not None and inplace is None:
+            self.evaluated = around(parametrized, self.owners)
+        else:
+            self.evaluated = parametrized(self.owners)
         self.before = holdings(self.owners, self.traced)
         self.indices: dict[Tensor, int] = {}  # of the owners' tensors; tied ones share an index
         self.places = [

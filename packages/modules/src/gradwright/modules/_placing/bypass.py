@@ -1,19 +1,77 @@
-"""Notice a model that uses a ruled module's parameters without calling the module."""
+"""Refuse a model that can do a ruled module's work without calling the module."""
 
-import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from .._rule.base import BackwardModule
-from .._runtime.reach import reached, stops_at
+from .._runtime.reach import nodes_of
 from .._shared import nests
-from .._shared.torch_private import FORWARD_HOOKS
+from .._shared.graph import walk
+from .._shared.torch_private import (
+    FORWARD_HOOKS,
+    MODULE_INTERNALS,
+    base_of,
+    is_compiled,
+    saved_slots,
+)
+
+Named = list[tuple[str, nn.Module]]
+_DEPTH = 3  # of the containers, partials and closures in which a method is looked for
+
+
+def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module]) -> None:
+    """A bound `forward` that was taken before the rule came runs without it."""
+    for name, holder in modules if ruled else ():
+        for attribute, value in vars(holder).items():
+            for method in () if attribute in MODULE_INTERNALS else _methods_in(value, _DEPTH):
+                layer = method.__self__
+                is_ruled = layer is not holder and isinstance(layer, nn.Module) and layer in ruled
+                if is_ruled and method.__func__ is getattr(type(layer), "forward", None):
+                    raise ValueError(
+                        f"{f'{name}.{attribute}'.lstrip('.')!r} of `model` holds a reference "
+                        f"to the `forward` of a `{type(layer).__name__}`, which would run "
+                        "without its rule; store the module itself, and call that"
+                    )
+
+
+def _methods_in(value: Any, depth: int) -> Iterator[MethodType]:
+    parts: list[Any] = []
+    if isinstance(value, MethodType):
+        yield value
+    elif isinstance(value, partial):
+        parts = [value.func, *value.args, *value.keywords.values()]
+    elif isinstance(value, FunctionType):
+        parts = list(value.__defaults__ or ())
+        for cell in value.__closure__ or ():
+            with suppress(ValueError):  # it is empty
+                parts.append(cell.cell_contents)
+    else:
+        parts = [item for _, item in nests.children(value) or ()]
+    for part in parts if depth else ():
+        yield from _methods_in(part, depth - 1)
+
+
+def refuse_scripted(modules: Named, kinds: tuple[type, ...]) -> None:
+    """Of a module's class, TorchScript keeps the name alone."""
+    for name, module in modules:
+        is_scripted = isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+        if is_scripted and getattr(module, "original_name", None) in [k.__name__ for k in kinds]:
+            raise ValueError(
+                f"`rules` matches {name!r}, which is TorchScript and cannot take a rule; use "
+                "the Python module, or give the other modules their rules by name"
+            )
 
 
 class BypassCheck:
-    """A forward hook that looks at the graph of the model's first call, as for `F.linear(x, w)`."""
+    """A forward hook that looks at the model's graph for a use such as `F.linear(x, w)`."""
 
     def __init__(self, model: nn.Module, ruled: dict[str, BackwardModule]) -> None:
         self.model, self.ruled = model, ruled
@@ -30,19 +88,36 @@ class BypassCheck:
     def __call__(self, model: nn.Module, args: object, result: Any) -> None:
         if is_dynamo_compiling() or not self.ruled:
             return
-        outputs = [y for y in nests.leaves(result) if isinstance(y, Tensor) and y.requires_grad]
-        if not outputs:
-            return
-        ruled, self.ruled = self.ruled, {}
         # A rule gets its memo in its first call outside torch.compile.
-        idle = [(rule, rule.get_layer()) for rule in ruled.values() if "_memo" not in vars(rule)]
-        owned = [(rule, p) for rule, m in idle if m is not None for p in m.parameters()]
-        if owned:
-            stops = stops_at(dict(enumerate(p for _, p in owned)))
-            for rule in {owned[index][0] for index in reached(outputs, stops, compiled=False)[0]}:
-                warnings.warn(
-                    f"rule `{rule._name()}` of {rule._location} does not act: the model uses that "
-                    "layer's parameters without calling it. Put the rule on the function that "
-                    "reads them, such as F.linear",
-                    stacklevel=2,
-                )
+        self.ruled = {name: rule for name, rule in self.ruled.items() if "_memo" not in vars(rule)}
+        owners = self._owners_of_unused_parameters() if self.ruled else {}
+        if not owners:
+            return
+        ends = set(nodes_of(args))
+        has_frozen = not all(parameter.requires_grad for parameter in owners)
+        for node in walk(nodes_of(result), lambda node: node in ends or is_compiled(node)):
+            # A frozen weight has no node, but the op that it is a factor of has saved it.
+            saved = [slot.data for slot in saved_slots(node)] if has_frozen else []
+            for tensor in [getattr(node, "variable", None), *saved]:
+                if isinstance(tensor, Tensor):
+                    rule = owners.get(tensor) or owners.get(base_of(tensor))
+                    if rule is not None:
+                        raise RuntimeError(
+                            f"rule `{rule._name()}` of {rule._location} does not act: the model "
+                            "uses that layer's parameters without calling it. Put the rule on the "
+                            "function that reads them, such as F.linear, or leave the layer out"
+                        )
+
+    def _owners_of_unused_parameters(self) -> dict[Any, BackwardModule]:
+        """The rules that have not run, by their layers' parameters. Tied ones have other uses."""
+        layers = [
+            (rule, layer) for rule in self.ruled.values() if (layer := rule.get_layer()) is not None
+        ]
+        holders = [(rule, _holders(layer)) for rule, layer in layers]
+        overall = _holders(self.model) if any(counts for _, counts in holders) else {}
+        return {p: rule for rule, counts in holders for p in counts if counts[p] == overall.get(p)}
+
+
+def _holders(root: nn.Module) -> dict[Tensor, int]:
+    """For each parameter, how many modules hold it."""
+    return Counter(p for module in root.modules() for p in module.parameters(recurse=False))

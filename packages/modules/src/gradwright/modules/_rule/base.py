@@ -51,6 +51,8 @@ class BackwardModule(HoldsState, ABC):
     _link: Any = None  # the `Attachment`, if `attach` or `override` put the rule on its layer
     _kept: tuple[str, ...] = ()
     _shared: tuple[str, ...] = ()  # attributes that the copies made by `override` have in common
+    _replaces: tuple[Any, ...] = ()  # the rules on functions that are off inside its layer
+    _optional: bool = False  # whether its key in `override` may match nothing
     _disable_autograd_backward: bool = False
     _location: str = ""  # how errors name the layer, if its class is not enough
     _ready_made: bool = False  # whether `backward` is that of a class in `rules`
@@ -239,6 +241,10 @@ class BackwardModule(HoldsState, ABC):
         """Whether `attach` or `override` placed it, which makes true gradients the default."""
         return self._link is not None
 
+    def _acts_on(self, args: tuple[Any, ...]) -> bool:
+        """For a rule on a function: whether a call with these arguments needs it."""
+        return True
+
     def _has_jvp(self) -> bool:
         return type(self).jvp is not BackwardModule.jvp
 
@@ -262,3 +268,4 @@ class BackwardModule(HoldsState, ABC):
         self._layer = None
         self.__dict__.pop("_link", None)
         self.__dict__.pop("_memo", None)
+        self.__dict__.pop("_replaces", None)

@@ -25,6 +25,7 @@ class BoundRule(Protocol):
     _location: str
     _ready_made: bool
     _inputs_alike: bool
+    _replaces: tuple[Any, ...]
     _kept: tuple[str, ...]
     _state: Any
     _link: Any
@@ -71,6 +72,11 @@ class Call:
     settings: dict[Any, dict[str, Any]]  # per owner, its numbers and strings
     containers: Sequence[Container]
     inner: list[Entry]  # what forward assigned deeper inside the owners' attributes
+
+    @property
+    def op(self) -> str | None:
+        """The function, if the rule is on one."""
+        return self.layer.op if getattr(self.layer, "_is_operation", False) else None
 
     def culprit(self) -> str:
         return describe(self.rule, self.layer)

@@ -1,9 +1,10 @@
 """Make a checkpoint recompute its region with the rules that it first ran with, or raise."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
-from .._shared.torch_private import enclosing_checkpoints
+from .._shared.torch_private import enclosing_checkpoints, enclosing_functions, in_function_forward
 from .scopes import Scope, active_scopes, within
 
 
@@ -24,16 +25,23 @@ class _Recomputation:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         for removable in self.called:
-            if not removable._in_force():
-                raise RuntimeError(
-                    f"a checkpoint would recompute its region without {removable._culprit()}, "
-                    "which has been removed since forward; run backward inside the `with` block"
-                )
+            _require(removable)
         return within([*active_scopes(), *self.scopes], self.function, *args, **kwargs)
+
+
+def _require(removable: Removable, *_: object) -> None:
+    if not removable._in_force():
+        raise RuntimeError(
+            f"a checkpoint would recompute its region without {removable._culprit()}, "
+            "which has been removed since forward; run backward inside the `with` block"
+        )
 
 
 def note_call(removable: Removable) -> None:
     """Tell the checkpoints around this call that they cannot do without `removable`."""
+    for node in enclosing_functions() if in_function_forward() else ():
+        if not isinstance(node, type):  # any Function that calls a layer may be a checkpoint
+            node.register_prehook(partial(_require, removable))
     for holder, name, recomputing in enclosing_checkpoints():
         if not recomputing:
             _recomputation(holder, name).called.add(removable)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.utils.checkpoint import CheckpointFunction
 
-from .._shared.graph import keep_freeable
+from .._shared import nests
+from .._shared.graph import edge_of, keep_freeable
 from .._shared.torch_private import function_of, layers_of
+from .call import Call
 
 # From a leaf, or a node and its output number, to the indices of the tensors that stand there.
 Stops = dict[Any, list[int]]
@@ -16,6 +19,19 @@ UNHELD = (
     "that is neither an argument nor held by the layer; pass it as an argument or register it "
     "(lazy modules must be initialised first)"
 )
+
+
+def nodes_of(value: Any) -> list[Node]:
+    """Where the gradients of the tensors in `value` arrive, at each level of `torch.func`."""
+    tensors = [leaf for leaf in nests.leaves(value) if isinstance(leaf, Tensor)]
+    edges = [edge_of(level) for tensor in tensors for level in layers_of(tensor)]
+    return [edge[0] for edge in edges if edge is not None]
+
+
+def call_of(node: Node) -> Call | None:
+    """The ruled call whose node this is, if it is one."""
+    call = getattr(node, "call", None)
+    return call if isinstance(call, Call) else None
 
 
 def stops_at(sources: dict[int, Tensor]) -> Stops:
@@ -27,13 +43,11 @@ def stops_at(sources: dict[int, Tensor]) -> Stops:
     return stops
 
 
-def reached(
-    outputs: Sequence[Tensor], stops: Stops, compiled: bool = True
-) -> tuple[set[int], str | None, set[Any]]:
+def reached(outputs: Sequence[Tensor], stops: Stops) -> tuple[set[int], str | None, set[Any]]:
     """Walk back from `outputs` as far as `stops`, in the graph of each `torch.func` level.
 
     Returns the indices that were met, a description of anything else that was, and the nodes on
-    the way. Unless `compiled`, the walk also ends at a region that `torch.compile` made.
+    the way.
     """
     found: set[int] = set()
     stray = None
@@ -45,7 +59,7 @@ def reached(
             found.update(stops[key])
         elif isinstance(key, Tensor):
             stray = f"a tensor of shape {tuple(key.shape)} that requires a gradient, but {UNHELD}"
-        elif key[0] not in seen and (compiled or key[0].name() != "CompiledFunctionBackward"):
+        elif key[0] not in seen:
             seen.add(key[0])
             if function_of(key[0]) is CheckpointFunction:
                 stray = (

@@ -5,6 +5,7 @@ calls. It is on the stack for the model's own code, and off it for this package'
 """
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,13 @@ from .._shared.torch_private import function_modes, set_function_modes
 from .._shared.undo import interruptible
 
 _ages = itertools.count()
+
+
+class _Suspended(threading.local):
+    rules: tuple[Any, ...] = ()
+
+
+suspended = _Suspended()
 
 
 class Scope(TorchFunctionMode):
@@ -35,3 +43,13 @@ def within(scopes: Iterable[Scope], function: Callable[..., Any], /, *args: Any,
         return function(*args, **kw)
     finally:
         set_function_modes(before)
+
+
+def without(rules: tuple[Any, ...], function: Callable[..., Any], /, *args: Any, **kw: Any) -> Any:
+    """Call `function` with these rules on functions out of force."""
+    before = suspended.rules
+    try:
+        suspended.rules = (*before, *rules)
+        return function(*args, **kw)
+    finally:
+        suspended.rules = before

@@ -19,7 +19,7 @@ SETTINGS = frozenset({bool, int, float, complex, str, type(None)})
 # Bookkeeping of torch, of this package and of AnalogVNN's `Layer`.
 INTERNALS = MODULE_INTERNALS | {
     *("forward", "_layer", "_link", "_state", "_memo", "_pass", "_kept", "_backward_module"),
-    *("_inputs", "_outputs", "_location"),
+    *("_inputs", "_outputs", "_location", "_replaces"),
 }
 
 

@@ -6,10 +6,11 @@ mention get their true gradients.
 """
 
 from ._adjust import ClipGradient, GradientReversal, ScaleGradient
-from ._attention_lrp import IdentityLRP, NormalizationLRP, UniformLRP, transformer_lrp
+from ._attention_lrp import IdentityLRP, NormalizationLRP, UniformLRP
 from ._attribution import EpsilonLRP, GuidedBackprop
-from ._convolutional_lrp import GammaLRP, ZBoxLRP, ZPlusLRP, resnet_lrp
+from ._convolutional_lrp import GammaLRP, ZBoxLRP, ZPlusLRP
 from ._feedback import FeedbackAlignment
+from ._mappings import transformer_lrp
 from ._proxy import Proxy
 from ._quantization import (
     ClippedStraightThrough,
@@ -20,6 +21,7 @@ from ._quantization import (
     Sign,
     StraightThrough,
 )
+from ._resnet_mapping import resnet_lrp
 from ._spiking import ATan, FastSigmoid, Sigmoid, Spike, Triangle
 
 __all__ = [

@@ -15,13 +15,12 @@ from .._rule.base import BackwardModule
 from .._runtime.views import view_of
 from .._shared.torch_private import layers_of
 from ._arguments import non_negative, number, positive
-from ._attribution import EpsilonLRP
 
 Self = TypeVar("Self", bound="_WeightedLRP")
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_LINEAR = tuple(kind.forward for kind in (nn.Linear, *_CONVOLUTIONS))
+_LINEAR = tuple(kind.forward for kind in (nn.Linear, *CONVOLUTIONS))
 
 
 class _WeightedLRP(BackwardModule):
@@ -40,7 +39,7 @@ class _WeightedLRP(BackwardModule):
         name, kind = type(self).__name__, type(layer).__name__
         if not isinstance(getattr(layer, "weight", None), Tensor):
             raise TypeError(f"{name} needs a linear or convolution module, got {kind}")
-        if self.norm is not None and not isinstance(layer, (nn.Linear, *_CONVOLUTIONS)):
+        if self.norm is not None and not isinstance(layer, (nn.Linear, *CONVOLUTIONS)):
             raise TypeError(f"{name} can fold `norm` into an nn.Linear or ConvNd only, got {kind}")
         return super().set_layer(layer)
 
@@ -53,25 +52,24 @@ class _WeightedLRP(BackwardModule):
         bias, grad = None if bias is None else bias.to(wide), grad.to(wide)
         with torch.autocast(x.device.type, enabled=False):
             self._check_linear(x.to(wide), weight)
-            if self.norm is not None:
-                weight, bias, grad = self._folded(weight, bias, grad)
+            if (affine := self._affine(wide)) is not None:
+                weight, bias, grad = _folded(weight, bias, grad, *affine)
             return self._share(x.to(wide), weight, bias, grad).to(x.dtype)
 
     def _share(self, x: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _folded(self, weight: Tensor, bias: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The weight, bias and cotangent of the layer and its batch norm, taken as one layer."""
+    def _affine(self, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+        """The scale and shift of each channel that follow the layer, and count as part of it."""
         norm: Any = self.norm
+        if norm is None:
+            return None
         if norm.training or norm.running_var is None:
             raise RuntimeError("`norm` must use its running statistics; call `model.eval()`")
-        scale = (norm.running_var.to(weight.dtype) + norm.eps).rsqrt()
+        scale = (norm.running_var.to(dtype) + norm.eps).rsqrt()
         scale = scale * norm.weight if norm.affine else scale
-        shift = scale * ((0 if bias is None else bias) - norm.running_mean)
-        shift = shift + norm.bias if getattr(norm, "bias", None) is not None else shift
-        per_channel = scale.view(-1, *[1] * (weight.dim() - 2))
-        grad = grad / torch.where(per_channel == 0, 1, per_channel)
-        return weight * per_channel[..., None], shift, grad
+        shift = -scale * norm.running_mean
+        return scale, shift + norm.bias if getattr(norm, "bias", None) is not None else shift
 
     def _map(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         """The layer's forward pass with another weight and bias."""
@@ -82,8 +80,10 @@ class _WeightedLRP(BackwardModule):
     def _check_linear(self, x: Tensor, weight: Tensor) -> None:
         """A forward pass of the user's own may standardise the weight, or add an activation."""
         kind: Any = type(self.layer)
-        if kind.forward in _LINEAR or torch.compiler.is_dynamo_compiling():
+        if kind.forward in _LINEAR:
             return
+        if torch.compiler.is_dynamo_compiling():  # Dynamo answers by running the layer eagerly
+            raise RuntimeError("torch.compile cannot check the layer; pass fullgraph=False")
         x, weight = x.detach(), weight.detach()
         whole = self._map(weight, None)(x)
         parts = self._map(weight.clamp(min=0), None)(2 * x) / 2
@@ -97,6 +97,15 @@ class _WeightedLRP(BackwardModule):
 
     def _stable(self, z: Tensor) -> Tensor:
         return torch.where(z >= 0, z + self.epsilon, z - self.epsilon)
+
+
+def _folded(
+    weight: Tensor, bias: Tensor | None, grad: Tensor, scale: Tensor, shift: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weight, bias and cotangent of a layer and the map that follows it, taken as one layer."""
+    per_channel = scale.view(-1, *[1] * (weight.dim() - 2))
+    grad = grad / torch.where(per_channel == 0, 1, per_channel)
+    return weight * per_channel[..., None], shift if bias is None else scale * bias + shift, grad
 
 
 def _clamped(bias: Tensor | None, **bounds: float) -> Tensor | None:
@@ -193,61 +202,3 @@ class ZBoxLRP(_WeightedLRP):
         share = self._map(weight, bias)(x) * grad / self._stable(z_up + z_down)
         relevance: Tensor = above * pull_up(share)[0] + below * pull_down(share)[0]
         return relevance
-
-
-def resnet_lrp(
-    model: nn.Module,
-    low: float | Tensor,
-    high: float | Tensor,
-    *,
-    gamma: float = 0.25,
-    epsilon: float = 1e-6,
-) -> dict[Any, BackwardModule]:
-    """The `rules` for `override` that explain a ResNet, or another ReLU network of convolutions.
-
-    The first convolution gets `ZBoxLRP`, the others `GammaLRP`, and linear layers `EpsilonLRP`.
-    A batch norm counts as part of the layer that was registered just before it. For ReLUs, pooling
-    and residual sums, the true gradient is the rule. The gradient of the pixels is their relevance.
-
-    Args:
-        model: The model, in evaluation mode.
-        low: The least value of a pixel after preprocessing, as for `ZBoxLRP`.
-        high: The greatest.
-        gamma: γ for `GammaLRP`.
-        epsilon: The stabiliser of every rule.
-
-    Raises:
-        ValueError: If there is no convolution, or a batch norm follows no layer of its size
-            in its own block.
-    """
-    leaves = [(name, m) for name, m in model.named_modules() if _is_leaf(name, m)]
-    norms = {}
-    for (place, before), (name, module) in zip([("", None), *leaves], leaves, strict=False):
-        if isinstance(module, _BATCH_NORMS):
-            fits = isinstance(before, (nn.Linear, *_CONVOLUTIONS))
-            # A norm that opens its block, as in a pre-activation ResNet, follows a residual sum.
-            fits = fits and place.startswith("".join(name.rpartition(".")[:2]))
-            if before is None or not fits or before.weight.shape[0] != module.num_features:
-                raise ValueError(
-                    f"the batch norm {name!r} of `model` is not registered right after a layer of "
-                    "its size in its own block; write the mapping yourself, and give each rule its "
-                    "`norm`"
-                )
-            norms[before] = module
-    chosen: dict[Any, BackwardModule] = {}
-    first = next((module for _, module in leaves if isinstance(module, _CONVOLUTIONS)), None)
-    if first is None:
-        raise ValueError("`model` must have a convolution; use `EpsilonLRP` or `GammaLRP` by type")
-    for name, module in leaves:
-        if module is first:
-            chosen[name] = ZBoxLRP(low, high, epsilon=epsilon, norm=norms.get(module))
-        elif isinstance(module, _CONVOLUTIONS):
-            chosen[name] = GammaLRP(gamma, epsilon=epsilon, norm=norms.get(module))
-        elif isinstance(module, nn.Linear):
-            chosen[name] = EpsilonLRP(epsilon)
-    return chosen
-
-
-def _is_leaf(name: str, module: nn.Module) -> bool:
-    children = {child for child, _ in module.named_children()}
-    return children <= {"parametrizations"} and "parametrizations" not in name.split(".")
