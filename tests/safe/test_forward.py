@@ -1,4 +1,4 @@
-"""`forward_laplacian` against `torch.func.hessian`."""
+"""`forward_laplacian` against nested autograd in float64."""
 
 import random
 
@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian, safe
-from gradwright.safe._fields.forward import carry, laplacian
 
 
 @pytest.fixture
@@ -22,24 +21,6 @@ def x(device):
 @pytest.fixture
 def w(x):
     return (torch.randn_like(x) / 2).requires_grad_()
-
-
-def spy(monkeypatch, module, name):
-    calls, original = [], getattr(module, name)
-    monkeypatch.setattr(module, name, lambda *args: calls.append(args[0]) or original(*args))
-    return calls
-
-
-@pytest.fixture
-def backward_passes(monkeypatch):
-    """One entry for each call that took backward passes through the whole function."""
-    return spy(monkeypatch, laplacian, "_by_backward_passes")
-
-
-@pytest.fixture
-def general_steps(monkeypatch):
-    """The ops that were differentiated without a rule of their own."""
-    return spy(monkeypatch, carry, "general_rule")
 
 
 def in_place(h, w):
@@ -58,6 +39,28 @@ def assigned(h, w):
     out = torch.zeros_like(h)
     out[:, 1] = h[:, 0].sin()
     return out + h
+
+
+def matrices(h, w):
+    return h[:, None] * h[..., None].cos() / 4 + w / 4 + 3 * torch.eye(4).to(h)
+
+
+def complex_log_det(h, w):
+    sign, size = torch.linalg.slogdet(matrices(h, w) + 1j * h[:, None])
+    return sign * size
+
+
+def heads(h, w):
+    return [t.view(-1, 1, 2, 2) for t in (h, h @ w, h.sin())]
+
+
+def plain_attention(query, key, value):
+    return ((query @ key.mT / 2**0.5).softmax(-1) @ value).flatten(1)
+
+
+def plain_self_distances(h, w):
+    distance = (h[:, :2] - h[:, 2:]).square().sum(1, True).sqrt()
+    return distance * h.new_tensor([0, 1, 1, 0])
 
 
 UNARY = """tanh sigmoid silu softplus gelu elu relu leaky_relu abs neg sin cos exp square atan asinh
@@ -100,13 +103,23 @@ WITH_RULES = {
     "gates": lambda h, w: F.prelu(h, w[0]) + F.glu(torch.cat([h, h], 1)),
     "detach": lambda h, w: h * h.detach().sign() + F.dropout(h, training=False),
     "in place": in_place,
+    "complex": lambda h, w: ((1j * h).exp() * torch.complex(h, w[0]).conj() / (2 + h * 1j)).imag,
+    "two flips": lambda h, w: h.flip(0).sin().flip(0),
+    "vmap": lambda h, w: torch.vmap(lambda row: w @ row.sin())(h),
+    "slogdet": lambda h, w: torch.linalg.slogdet(matrices(h, w))[1][:, None] * h,
+    "complex slogdet": lambda h, w: torch.view_as_real(complex_log_det(h, w)).repeat(1, 2),
+    "det": lambda h, w: (torch.linalg.det(matrices(h, w)) / 99)[:, None] * h,
+    "inverse": lambda h, w: torch.linalg.inv(matrices(h, w)).diagonal(0, 1, 2),
+    "solve": lambda h, w: torch.linalg.solve(matrices(h, w), h[..., None].sin())[..., 0],
+    "cdist": lambda h, w: torch.cdist(h.view(-1, 2, 2), w[:2, :2] + 3).flatten(1),
+    "self-distances": lambda h, w: torch.cdist(p := h.view(-1, 2, 2), p).flatten(1),
+    "attention": lambda h, w: F.scaled_dot_product_attention(*heads(h, w)).flatten(1),
 }
 WITHOUT_RULES = {
     "sort": lambda h, w: h.sort(1).values * w[0],
     "cumprod": lambda h, w: h.sin().cumprod(1),
-    "complex": lambda h, w: (1j * h).exp().imag,
-    "two flips": lambda h, w: h.flip(0).sin().flip(0),
-    "vmap": lambda h, w: torch.vmap(lambda row: w @ row.sin())(h),
+    "cholesky": lambda h, w: torch.linalg.cholesky((m := matrices(h, w)) @ m.mT)[:, -1],
+    "one from the other": lambda h, w: h.atan2(h.cumprod(1) + 9),
     "through a view": through_a_view,
     "assigned": assigned,
 }
@@ -118,7 +131,7 @@ def plain_layer_norm(h, w):
     return (h - mean) / (variance + 0.1).sqrt() * w[0] + w[1]
 
 
-# torch's own higher derivatives of these are wrong or missing in forward mode.
+# torch's own higher derivatives of these are wrong or missing.
 ORACLES = {
     **STEPS,
     "layer_norm": plain_layer_norm,
@@ -127,6 +140,10 @@ ORACLES = {
     ),
     "norms": lambda h, w: h + 3,
     "gates": lambda h, w: h.where(h > 0, h * w[0]) + h * h.sigmoid(),
+    "attention": lambda h, w: plain_attention(*heads(h, w)),
+    "cdist": lambda h, w: (h.view(-1, 2, 1, 2) - w[:2, :2] - 3).square().sum(3).sqrt().flatten(1),
+    "det": lambda h, w: (torch.linalg.slogdet(matrices(h, w))[1].exp() / 99)[:, None] * h,
+    "self-distances": plain_self_distances,
     "silu": lambda h, w: h * h.sigmoid(),
     "mish": lambda h, w: h * F.softplus(h).tanh(),
     "logsigmoid": lambda h, w: h.sigmoid().log(),
@@ -143,11 +160,9 @@ def composed(table, names, w):
 
 
 def expected(f, x, dims=slice(None)):
-    def at_point(point):
-        return f(point[None])[0]
-
-    curvatures = torch.stack([torch.func.hessian(at_point)(point) for point in x])
-    slopes = torch.stack([torch.func.jacrev(at_point)(point) for point in x])
+    slope = torch.func.jacrev(lambda point: f(point[None])[0])
+    curvatures = torch.stack([torch.func.jacrev(slope)(point) for point in x])
+    slopes = torch.stack([slope(point) for point in x])
     return f(x), slopes[..., dims], curvatures.diagonal(dim1=-2, dim2=-1)[..., dims].sum(-1)
 
 
@@ -157,11 +172,36 @@ def assert_same_with_gradients(found, wanted, inputs):
     assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses))
 
 
+# These have an op whose derivatives come from its own node, without a closed form.
+FROM_THEIR_NODE = """softplus elu leaky_relu abs atan asinh erf selu celu mish logsigmoid softsign
+hardtanh hardswish relu6 options powers binary softmax statistics gates""".split()  # noqa: SIM905
+FROM_THEIR_NODE += ["norms", "in place", "complex slogdet", *WITHOUT_RULES]
+
+
 @pytest.mark.parametrize("name", STEPS)
-def test_each_op_is_right_and_takes_its_route(x, w, name, backward_passes):
+def test_each_op_is_right_and_takes_its_route(x, w, name, backward_passes, general_steps):
     found = safe.forward_laplacian(composed(STEPS, [name], w), x)
     assert not backward_passes
+    assert bool(general_steps) == (name in FROM_THEIR_NODE)
     assert_same_with_gradients(found, expected(composed(ORACLES, [name], w), x), w)
+
+
+def by_groups(table, name, w):
+    """The op on each four of many coordinates, and then a term that joins neighbouring groups."""
+
+    def f(x):
+        h = composed(table, [name], w)(x.reshape(-1, 4)).reshape(len(x), -1, 4)
+        return (h[:, 1:] * h[:, :-1]).sin().sum(1)
+
+    return f
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_each_op_is_right_on_sparse_slopes(w, name, backward_passes):
+    x = torch.randn(2, 20, dtype=w.dtype, device=w.device)
+    found = safe.forward_laplacian(by_groups(STEPS, name, w), x)
+    assert not backward_passes
+    assert_same_with_gradients(found, expected(by_groups(ORACLES, name, w), x), w)
 
 
 @pytest.mark.parametrize("seed", range(12))

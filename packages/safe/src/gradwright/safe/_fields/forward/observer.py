@@ -40,7 +40,7 @@ class Observer(TorchFunctionMode):
                 "constant. Write it in plain ops, or give it a backward in a custom Function."
             )
         if func is Tensor.register_hook:
-            return func(args[0], self._mutable(args[1]))
+            args = args[0], self._mutable(args[1])
         self.needs_whole_passes |= func is Tensor.retain_grad
         return func(*args, **kwargs)
 

@@ -1,5 +1,7 @@
 """Ops that only move elements about, and so move their derivatives the same way."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -42,9 +44,9 @@ def _select(step: Step) -> Jet:
 
 @rule("slice")
 def _slice(step: Step) -> Jet:
-    index = [slice(None)] * -step.dim()
-    index[0] = slice(*map(step.saved, ("start", "end", "step")))
-    return step.jet.moved(lambda t: t[(..., *index)])
+    index: list[Any] = [..., *[slice(None)] * -step.dim()]
+    index[1] = slice(*map(step.saved, ("start", "end", "step")))
+    return step.jet.moved(lambda t: t[tuple(index)])
 
 
 @rule("flip")
