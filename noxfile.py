@@ -155,6 +155,7 @@ def bench(session):
         "modules",
         "engine",
         "safe",
+        "wavefunctions",
     ]:
         session.run("python", "-m", f"tests.benchmarks.{name}")
 

@@ -23,10 +23,10 @@ def time_grad(create_graph):
     return [create_graph, t["torch"] * 1e6, t["safe"] * 1e6, t["safe"] / t["torch"]]
 
 
-def looped_laplacian(y, x):
+def looped_laplacian(y, x, create_graph=True):
     (first,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     return sum(
-        torch.autograd.grad(first[:, i].sum(), x, create_graph=True)[0][:, i]
+        torch.autograd.grad(first[:, i].sum(), x, None, True, create_graph)[0][:, i]
         for i in range(x.shape[1])
     )
 

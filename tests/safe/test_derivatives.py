@@ -305,10 +305,12 @@ def test_bad_arguments_are_named(x, call, error, message):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "bound"), [("poisson", 1e-3), ("kovasznay", 1e-2)])
+@pytest.mark.parametrize(
+    ("name", "bound"), [("poisson", 1e-3), ("kovasznay", 1e-2), ("helium", 1e-2)]
+)
 def test_the_examples_solve_their_problems(tmp_path, name, bound):
     script = Path(__file__).parents[2] / "docs" / "examples" / f"{name}.py"
     figure = tmp_path / "figure.png"
     printed = subprocess.check_output([sys.executable, script, figure], text=True)
-    assert float(re.search(r"relative L2 error: (\S+)", printed)[1]) < bound
+    assert float(re.search(r"error: (\S+)", printed)[1]) < bound
     assert figure.stat().st_size > 0

@@ -23,8 +23,8 @@ view_as_real view_as_complex"""
 _ELEMENTWISE = """expand log1_p log_sigmoid softplus gelu elu mish hardtanh prelu_kernel masked_fill
 complex"""
 _ALONG_SAVED_DIMS = """sum mean prod var std amax amin max min logsumexp linalg_vector_norm softmax
-safe_softmax log_softmax cumsum cumprod roll flip cat stack slice select split split_with_sizes unbind
-transpose index_select glu slice_backward select_backward"""
+safe_softmax log_softmax cumsum cumprod roll flip cat stack slice select split split_with_sizes
+unbind transpose index_select glu slice_backward select_backward"""
 # For products and layers: the first such dimension of each operand. 0 mixes all.
 _FIRST_DIMS = {
     "mm": (1, 0),
