@@ -173,7 +173,7 @@ def assert_same_with_gradients(found, wanted, inputs):
 
 
 # These have an op whose derivatives come from its own node, without a closed form.
-FROM_THEIR_NODE = """softplus elu leaky_relu abs atan asinh erf selu celu mish logsigmoid softsign
+FROM_THEIR_NODE = """leaky_relu abs atan asinh erf celu mish logsigmoid softsign
 hardtanh hardswish relu6 options powers binary softmax statistics gates""".split()  # noqa: SIM905
 FROM_THEIR_NODE += ["norms", "in place", "complex slogdet", *WITHOUT_RULES]
 

@@ -26,7 +26,7 @@ def closed_form(net, x):
     if isinstance(net[1], nn.Tanh):
         first, second = h.cosh() ** -2, -2 * h.tanh() * h.cosh() ** -2
     else:
-        first, second = h.sigmoid(), h.sigmoid() * h.neg().sigmoid()
+        first, second = h.neg().sigmoid(), -h.sigmoid() * h.neg().sigmoid()
     slopes = (first[..., None, :] * outer) @ inner
     return net(x), slopes, (second * inner.square().sum(1)) @ outer.T
 
@@ -70,7 +70,7 @@ def test_chunks_bound_the_largest_tensor():
     assert largest.elements <= 10 * 7 * 80
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.Softplus])
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.LogSigmoid])
 def test_a_sum_over_nodes_holds_three_slopes_for_each(activation):
     net, x = network(3, activation), points(2, 50, 3)
     with Largest() as largest:
@@ -92,8 +92,9 @@ def test_a_sum_over_pairs_holds_six_slopes_for_each():
     assert largest.elements <= 6 * 2 * 30 * 30 * 3
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.Softplus])
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.LogSigmoid])
 @pytest.mark.parametrize("width", [3, 20])
+@pytest.mark.filterwarnings("ignore:An output with")  # From torch's rule for log_sigmoid in vmap.
 def test_it_composes_with_transforms(width, activation, backward_passes):
     net, sets = network(width, activation), points(2, 4, width)
     x, weights = sets[0], {name: p.detach() for name, p in net.named_parameters()}
@@ -148,7 +149,7 @@ def test_a_checkpoint_is_recomputed_once(backward_passes):
 
 @pytest.mark.parametrize("retains", [False, True])
 def test_a_tensor_hook_acts_on_later_passes_alone(retains):
-    net, x = network(3, nn.Softplus), points(4, 3)
+    net, x = network(3, nn.LogSigmoid), points(4, 3)
 
     def f(t):
         (h := net[0](t)).register_hook(torch.zeros_like)

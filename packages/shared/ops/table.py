@@ -109,7 +109,7 @@ OPS: dict[str, Op] = {
     ),
     "LdexpBackward0": Op(
         0,
-        lambda saved: _is_no_integer_power(saved("other")),
+        lambda saved: saved("other") is not None and _is_no_integer_power(saved("other")),
         remedy="it takes the power of two in integers. Give the exponent as a float tensor",
         sign=lambda call, args, _: call == "pow.Scalar" and _is_no_integer_power(args[1]),
     ),

@@ -74,6 +74,20 @@ def _gelu(step: Step) -> Jet:
     return chained(step.jet, below + x * density, density * (2 - square))
 
 
+@rule("softplus")
+def _softplus(step: Step) -> Jet:
+    beta, x = step.saved("beta"), step.saved("beta") * step.saved("self")
+    gate = x.sigmoid().masked_fill(x > step.saved("threshold"), 1)
+    return chained(step.jet, gate, beta * gate * (1 - gate))
+
+
+@rule("elu")
+def _elu(step: Step) -> Jet:
+    x, alpha, scale, rate = map(step.saved, ("self", "alpha", "scale", "input_scale"))
+    first = (alpha * scale * rate) * (rate * x.clamp(max=0)).exp()
+    return chained(step.jet, first.masked_fill(x > 0, scale), rate * first * (x < 0))
+
+
 @rule("pow")
 def _pow(step: Step) -> Jet | None:
     x, n = step.saved("self"), step.saved("exponent")
