@@ -1,5 +1,7 @@
 """Ops whose derivatives torch gets wrong, against finite differences."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -226,3 +228,8 @@ def test_logcumsumexp_with_zeros_in_its_cotangent(operator, create_graph):
     expected = run(lambda x: x.exp().cumsum(1).log())
     assert expected.abs().min() > 0
     assert_close(run(lambda x: x.logcumsumexp(1)), expected)
+
+
+def test_ldexp_is_differentiated_by_its_exponent_alone():
+    x = torch.tensor([-1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    assert_close(safe.derivative(torch.ldexp(torch.ones_like(x), x), x), 2**x * math.log(2))

@@ -54,6 +54,8 @@ class Carrier:
             node: [edge if slot in slots else None for slot, edge in enumerate(node.next_functions)]
             for node, slots in Graph([result], self._start_nodes).above(self._starts).items()
         }
+        if not self._operands and self._result not in self._starts:
+            raise NotCoveredError  # A backward pass says why the result is cut off.
         self._order = list(_in_order(self._operands))
         self._uses = Counter(edge for edges in self._operands.values() for edge in edges if edge)
         self._uses[self._result] += 1
@@ -101,7 +103,7 @@ class Carrier:
         with suppress(NotCoveredError):
             if op in RULES:
                 return RULES[op](step)
-            if op in PLAIN:
+            if op in PLAIN and not any(map(step.is_wanted, range(1, len(step.results)))):
                 return _written_out(step, *PLAIN[op])
         try:
             with Undo() as undo:

@@ -33,12 +33,17 @@ def _start(points: Tensor, columns: Sequence[int]) -> Jet:
     return jet.fitted(points.shape, points.dtype, points.device)
 
 
-def _carried(y: Tensor, points: Tensor, chunks: list[list[int]]) -> tuple[Tensor, Tensor | None]:
-    """The Jacobian and the Laplacian, which is None if it is zero."""
+def _zeros_like(y: Tensor) -> Tensor:
+    """A sum of no elements gives the zeros a graph."""
+    return y[..., None][..., :0].sum(-1)
+
+
+def _carried(y: Tensor, points: Tensor, chunks: list[list[int]]) -> tuple[Tensor, Tensor]:
+    """The Jacobian and the Laplacian."""
     carrier, slopes, curvature = Carrier(y, [points]), [], None
     for columns in chunks:
         if (jet := carrier([_start(points, columns)])) is None:
-            raise NotCoveredError
+            jet = Jet(_zeros_like(y).expand(len(columns), *y.shape), None, None, len(columns))
         slopes.append(dense(jet).slopes.movedim(0, -1))
         curvature = plus(curvature, jet.laplacian)
     whole = torch.cat(slopes, -1)
@@ -48,7 +53,7 @@ def _carried(y: Tensor, points: Tensor, chunks: list[list[int]]) -> tuple[Tensor
     parts = [] if whole.is_meta else [t for t in (whole, curvature) if t is not None]
     if any(private.anywhere(~t.isfinite()) for t in parts):
         raise NotCoveredError
-    return whole, curvature
+    return whole, _zeros_like(y) if curvature is None else curvature
 
 
 def _by_backward_passes(
@@ -79,8 +84,6 @@ def _derivatives(
                 with torch.set_grad_enabled(differentiable), private.without_autocast():
                     slopes, curvature = _carried(y, points, chunks)
                 refuse_mixing(Pullback([y], [points]), y, y.shape[:1])
-                if curvature is None:  # A sum of no elements gives the zeros a graph.
-                    curvature = y[..., None][..., :0].sum(-1)
                 return y, slopes, curvature
         columns = [column for chunk in chunks for column in chunk]
         return y, *_by_backward_passes(y, points, columns, differentiable)
