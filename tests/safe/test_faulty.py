@@ -233,3 +233,12 @@ def test_logcumsumexp_with_zeros_in_its_cotangent(operator, create_graph):
 def test_ldexp_is_differentiated_by_its_exponent_alone():
     x = torch.tensor([-1.0, 2.0], dtype=torch.float64, requires_grad=True)
     assert_close(safe.derivative(torch.ldexp(torch.ones_like(x), x), x), 2**x * math.log(2))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_the_first_derivative_of_a_singular_determinant_is_its_cofactors(create_graph):
+    x = torch.tensor([0.0, 2, 3, 4], dtype=torch.float64, requires_grad=True)
+    (slope,) = safe.grad(x.diag().det().exp(), x, create_graph=create_graph)
+    assert (slope.tolist(), slope.requires_grad) == ([24, 0, 0, 0], create_graph)
+    if create_graph:
+        assert torch.autograd.grad(slope[0], x)[0].tolist() == [24 * 24, 12, 8, 6]

@@ -9,10 +9,12 @@ import torch
 from torch.autograd.graph import Node
 
 from .. import torch_private as private
-from ..graph import hides_op, op_name
+from ..graph import hides_op, notes_on, op_name
 from ..undo import Undo
 from .formulas import Backward, Gradients
 from .table import OPS, Op
+
+_CORRECTED = "gradwright.corrected"
 
 
 def may_be_wrong(node_name: str, order: float = math.inf) -> bool:
@@ -44,7 +46,7 @@ def correct(nodes: Iterable[Node], undo: Undo, order: float = math.inf) -> None:
             undo.hook(node.register_hook, watch.stop)
             continue
         row = OPS.get(type(node).__name__)
-        if row is None or row.right_to >= order:
+        if row is None or row.right_to >= order or _CORRECTED in notes_on(node):
             continue
         saved = cache(partial(private.saved, node, default=None))
         with private.without_overrides():
@@ -52,7 +54,13 @@ def correct(nodes: Iterable[Node], undo: Undo, order: float = math.inf) -> None:
                 continue
             if row.formula is None:
                 raise RuntimeError(f"{_what_is_wrong(node.name(), row)}: {row.remedy}.")
-            undo.hook(node.register_hook, partial(_replace_gradients, row.formula(saved)))
+            if row.at_first(saved):  # This hook stays, since any later pass needs it too.
+                node.register_hook(partial(_replace_gradients, row.formula(saved), True))
+                notes_on(node)[_CORRECTED] = True
+            elif order > 1:
+                undo.hook(
+                    node.register_hook, partial(_replace_gradients, row.formula(saved), False)
+                )
 
 
 def _what_is_wrong(node_name: str, row: Op) -> str:
@@ -61,15 +69,18 @@ def _what_is_wrong(node_name: str, row: Op) -> str:
 
 
 def _replace_gradients(
-    backward: Backward, gradients: Gradients, cotangents: Gradients
+    backward: Backward, at_first: bool, gradients: Gradients, cotangents: Gradients
 ) -> Gradients:
     unused = all(g is None for g in gradients) or all(c is None for c in cotangents)
-    if unused or not torch.is_grad_enabled():
+    if unused or not (at_first or torch.is_grad_enabled()):
         return gradients
     with private.without_overrides():
-        plain = dict(enumerate(backward(cotangents)))
+        with torch.enable_grad():
+            plain = dict(enumerate(backward(cotangents)))
         return tuple(
-            None if old is None or (new := plain.get(i)) is None else new.to(old.dtype)
+            None
+            if old is None or (new := plain.get(i)) is None
+            else new.to(old.dtype, copy=at_first)
             for i, old in enumerate(gradients)
         )
 

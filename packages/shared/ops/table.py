@@ -26,6 +26,7 @@ class Op:
         right_to: The highest order at which torch's derivative is right.
         where: Whether the fault strikes at the operands that a node saved.
         formula: The same backward in plain ops. An op that has none is refused instead.
+        at_first: Where, within that, a `formula` is needed for the first derivative too.
         remedy: What is wrong and what to write instead, for the refusal.
         sign: An op in place on a view hides its node and operands. This tells from one ATen call
             of its backward (name, arguments, result) that the fault strikes.
@@ -38,6 +39,7 @@ class Op:
     remedy: str = ""
     sign: Callable[[str, Sequence[Any], Any], bool] | None = None
     kink: str = ""
+    at_first: Callable[[Saved], bool] = lambda saved: False
 
 
 def _uses_batch_statistics(saved: Saved) -> bool:
@@ -65,6 +67,10 @@ def _is_nearly_singular(saved: Saved) -> bool:
         return bool(matrix.numel())  # Up to there the formula is as accurate as a factorisation.
     pivots = saved("LU").detach().diagonal(0, -2, -1).abs()
     return anywhere(pivots.amin(-1) <= torch.finfo(pivots.dtype).eps ** 0.5 * pivots.amax(-1))
+
+
+def _is_singular(saved: Saved) -> bool:
+    return anywhere(saved("LU").diagonal(0, -2, -1) == 0)
 
 
 def _repeats_indices(spatial_dims: int, saved: Saved) -> bool:
@@ -96,8 +102,7 @@ _UNPOOL = "it counts an index that repeats once for each use. Pool with windows 
 
 # By the name of the node.
 OPS: dict[str, Op] = {
-    # Wrong from the first order. A hook cannot correct these, since it would be gone by the time
-    # that a later `backward()` runs the node.
+    # Wrong from the first order.
     "AsStridedScatterBackward0": Op(
         0, remedy="it masks the wrong entries. Use slice_scatter, or assign to a clone"
     ),
@@ -143,7 +148,7 @@ OPS: dict[str, Op] = {
         formulas.power,
         sign=lambda call, args, _: call == "pow.Tensor_Tensor" and anywhere(args[1] == -1),
     ),
-    "LinalgDetBackward0": Op(1, _is_nearly_singular, formulas.determinant),
+    "LinalgDetBackward0": Op(0, _is_nearly_singular, formulas.determinant, at_first=_is_singular),
     "ScaledDotProductFlashAttentionForCpuBackward0": Op(1, formula=formulas.attention),
     "SparseCooTensorWithDimsAndTensorsBackward0": Op(1, formula=formulas.sparse_from_values),
     "ValuesBackward0": Op(1, _is_compressed, formulas.values_of_compressed),
