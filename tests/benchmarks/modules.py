@@ -2,10 +2,10 @@
 
 import sys
 import time
-import warnings
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradwright.modules import BackwardModule, override, rules
 from tests.benchmarks.timing import interleaved, print_table
@@ -83,11 +83,15 @@ class Round(nn.Module):
 
 
 class Mixin(Round, BackwardModule):
+    saves = ()
+
     def backward(self, grad):
         return grad
 
 
 class Clipped(BackwardModule):
+    saves = ("inputs",)
+
     def backward(self, grad):
         return grad * (self.inputs.abs() <= 1)
 
@@ -163,17 +167,22 @@ def function_keys(clock):
 
     steps = {
         "no rule": under({}),
-        "a key that matches no op": under({torch.round: rules.StraightThrough}),
-        "a key that has attention searched, and matches no op": under(
-            {torch.div: rules.StraightThrough}
-        ),
         "`GuidedBackprop` on `F.relu`": under({nn.functional.relu: rules.GuidedBackprop}),
+        "`transformer_lrp`": under(rules.transformer_lrp(transformer().model)),
     }
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "the key for")
-        print_steps(
-            "Rules on functions in `transformer`", interleaved(steps, rounds=21, clock=clock)
-        )
+    print_steps("Rules on functions in `transformer`", interleaved(steps, rounds=21, clock=clock))
+
+
+def checkpointed(clock):
+    def step(rule):
+        block = nn.Sequential(*[nn.Linear(256, 256) for _ in range(12)])
+        for layer in block if rule else ():
+            ruled(layer, rules.ScaleGradient(0.5))
+        x = torch.randn(256, 256, requires_grad=True)
+        return lambda: checkpoint(block, x, use_reentrant=False).sum().backward()
+
+    steps = {"no rule": step(False), "`ScaleGradient` on each": step(True)}
+    print_steps("Twelve layers in one checkpoint", interleaved(steps, rounds=21, clock=clock))
 
 
 def megabytes_after_forward(rule):
@@ -208,4 +217,5 @@ if __name__ == "__main__":
     small_layers(clock)
     whole_models(clock)
     function_keys(clock)
+    checkpointed(clock)
     reversible_memory()

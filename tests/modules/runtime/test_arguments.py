@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from gradwright.modules import BackwardModule, override, rules
+from gradwright.modules import BackwardModule, attach, override, rules
 from tests.modules.layers import Lambda, gradient, ruled
 
 
@@ -128,3 +128,47 @@ def test_a_rule_on_a_result_without_a_gradient_raises(key, forward):
         model(torch.ones(2))
         with pytest.raises(RuntimeError, match=r"Triangle.*not differentiable"):
             model(torch.ones(2, requires_grad=True))
+
+
+def with_view(forward, layer=None):
+    model = Lambda(lambda x: forward(hidden := x.cos(), model.layer(hidden)))
+    model.layer = nn.Flatten(0) if layer is None else layer
+    return model
+
+
+@pytest.mark.parametrize(
+    ("forward", "layer"),
+    [
+        (lambda hidden, view: (view.mul_(2), hidden)[1], None),
+        (lambda hidden, view: (hidden.mul_(2), view)[1], None),
+        (lambda hidden, view: view.relu_().sum() * hidden, None),
+        (lambda hidden, view: hidden[0].mul_(2).sum() * view, None),
+        (lambda _, pair: pair[0].mul_(2) + pair[1], Lambda(lambda x: (x.sin(),) * 2)),
+    ],
+)
+def test_a_change_in_place_that_a_copy_would_lose_is_an_error(forward, layer):
+    model, x = with_view(forward, layer), torch.randn(2, 2, requires_grad=True)
+    with override(model, {"layer": rules.ScaleGradient(1)}):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="returns a copy"):
+                model(x)
+    with attach(model.layer, rules.ScaleGradient(1)):
+        for setting in ("backward", "backward", "func"):
+            with pytest.raises(RuntimeError, match="returns a copy"):
+                SETTINGS[setting](lambda x: model(x) * 2, x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda hidden, view: view.relu_(),
+        lambda hidden, view: hidden.sum() + view.mul_(2),
+        lambda hidden, view: hidden.add_(view.sum()),
+    ],
+)
+def test_a_change_in_place_that_loses_nothing_is_fine(forward):
+    model, x = with_view(forward), torch.randn(2, 2)
+    expected = gradient(model, x)
+    with override(model, {"layer": rules.ScaleGradient(1)}):
+        for setting in ("backward", "backward", "func"):
+            assert_close(SETTINGS[setting](model, x), expected)

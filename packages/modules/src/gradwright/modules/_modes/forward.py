@@ -1,5 +1,6 @@
 """The steps of a ruled forward pass that are the same however torch is running."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
@@ -8,11 +9,18 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._runtime.aliases import LostAlias
 from .._runtime.call import BoundRule, Call, TrueVjp, describe
 from .._runtime.true_vjp import is_weight
 from .._shared import nests
 from .._shared.nests import Placeholder
-from .._shared.torch_private import has_tangent, in_any_autocast, layers_of, version_of
+from .._shared.torch_private import (
+    has_tangent,
+    in_any_autocast,
+    layers_of,
+    share_memory,
+    version_of,
+)
 from .._state.arguments import Swaps, lend, take_back
 from .._state.containers import Container, Entry, inner_entries
 from .._state.owners import (
@@ -146,7 +154,24 @@ class Forward:
             table[index] = tensor
         for index in mutated:
             self.write_back(index, results, table)
+        if edges and not self.traced and self.known_inplace is None:
+            self.note_aliases(outputs, table)
         return nests.fill(self.result, table) if edges or mutated else result
+
+    def note_aliases(self, outputs: list[Tensor], table: list[Tensor]) -> None:
+        """Watch each result that the layer made as a view of an argument or of another result."""
+        earlier = list(zip(self.used, self.originals, strict=False))
+        for index, output in zip(self.outputs, outputs, strict=True):
+            copy, memory = table[index], layers_of(output)[-1]
+            # Two results count only if they are one: the parts of a split have no entry in common.
+            same = [pair for pair in earlier[self.arguments :] if pair[0] is output]
+            for plain, source in earlier[: self.arguments] + same:
+                has_graphs = source.grad_fn is not None and copy.grad_fn is not None
+                if has_graphs and source is not copy and _overlap(memory, layers_of(plain)[-1]):
+                    lost = LostAlias(describe(self.rule, self.layer), source, copy)
+                    alive = memo_of(self.rule).lost_aliases
+                    alive.add(weakref.ref(lost, alive.discard))
+            earlier.append((output, copy))
 
     def record(
         self,
@@ -314,6 +339,11 @@ class Forward:
     def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
         """Record the call, and return its outputs with the node behind them."""
         raise NotImplementedError
+
+
+def _overlap(a: Tensor, b: Tensor) -> bool:
+    is_dense = type(a) is Tensor and a.layout is torch.strided and not a.is_nested
+    return is_dense and share_memory(a, b)
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:

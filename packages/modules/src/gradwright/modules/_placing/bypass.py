@@ -1,7 +1,8 @@
 """Refuse a model that can do a ruled module's work without calling the module."""
 
+import threading
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, MethodType
@@ -71,10 +72,15 @@ def refuse_scripted(modules: Named, kinds: tuple[type, ...]) -> None:
 
 
 class BypassCheck:
-    """A forward hook that looks at the model's graph for a use such as `F.linear(x, w)`."""
+    """A forward hook that looks at the model's graph for a use such as `F.linear(x, w)`.
+
+    It also checks at once the copies that rules have made, for which `attach` must await backward.
+    """
+
+    all_rules: Sequence[BackwardModule] = ()
 
     def __init__(self, model: nn.Module, ruled: dict[str, BackwardModule]) -> None:
-        self.model, self.ruled = model, ruled
+        self.model, self.ruled, self.all_rules = model, ruled, list(ruled.values())
 
     def install(self) -> None:
         if self.ruled:
@@ -86,8 +92,22 @@ class BypassCheck:
             del hooks[key]
 
     def __call__(self, model: nn.Module, args: object, result: Any) -> None:
-        if is_dynamo_compiling() or not self.ruled:
-            return
+        if not is_dynamo_compiling():
+            self._check_copies(args, result)
+            self._check_parameters(args, result)
+
+    def _check_copies(self, args: object, result: Any) -> None:
+        memos = (vars(rule).get("_memo") for rule in self.all_rules)
+        references = [r for memo in memos for r in list(getattr(memo, "lost_aliases", ()))]
+        copies = [lost for reference in references if (lost := reference()) is not None]
+        # Another thread's call has its own graph.
+        changed = [c for c in copies if c.thread == threading.get_ident() and c.has_changed()]
+        if changed:
+            nodes = walk(nodes_of(result), set(nodes_of(args)).__contains__)
+            for lost in changed:
+                lost.check(nodes, list(filter(nests.is_tensor, nests.leaves(result))))
+
+    def _check_parameters(self, args: object, result: Any) -> None:
         # A rule gets its memo in its first call outside torch.compile.
         self.ruled = {name: rule for name, rule in self.ruled.items() if "_memo" not in vars(rule)}
         owners = self._owners_of_unused_parameters() if self.ruled else {}

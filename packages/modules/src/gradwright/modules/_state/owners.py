@@ -29,6 +29,7 @@ class Memo:
     def __init__(self) -> None:
         self.modes_seen: set[bool] = set()  # the values of `training` that forward has run with
         self.mutates = False  # whether forward changes an argument in place
+        self.lost_aliases: set[Any] = set()  # weak references, for the calls whose graphs are alive
         self.written_by_backward: set[Any] = set()
         self.written_inside: set[Any] = set()  # the inner entries that forward has assigned
 
