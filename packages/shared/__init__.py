@@ -4,3 +4,5 @@ Each package reaches this folder through a link named `_shared`, and its wheel a
 copy. So several copies can be alive in one process: nothing here may hold state, and none of its
 classes may end up in a pickle.
 """
+
+__version__ = "0.3.0"

@@ -37,7 +37,8 @@ def test_importing_one_package_imports_no_other_and_leaves_torch_alone(name):
 def test_all_distributions_have_one_version():
     projects = [ROOT / "pyproject.toml", *ROOT.glob("packages/*/pyproject.toml")]
     versions = [re.search(r'^version = "(.+)"', path.read_text(), re.M)[1] for path in projects]
-    assert versions == versions[:1] * 6
+    versions += [importlib.import_module(f"gradwright.{name}").__version__ for name in NAMES]
+    assert versions == versions[:1] * 11
 
 
 @pytest.fixture

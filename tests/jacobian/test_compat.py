@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from gradwright.jacobian import aggregate_backward, compat
+from gradwright.jacobian.aggregation import UPGrad
 from gradwright.jacobian.aggregation._apply import Needs, needs
 
 torchjd = pytest.importorskip("torchjd")
@@ -199,3 +200,43 @@ def test_a_wrong_argument_names_no_private_class():
     for name in module.__all__:
         with pytest.raises(TypeError, match=r"^[A-Z]"):
             getattr(module, name)(unheard_of=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [
+        *[("MGDA", "epsilon"), ("MGDAWeighting", "max_iters"), ("GradVac", "eps")],
+        *[("SDMGradWeighting", "momentum"), ("QuadprogProjector", "norm_eps")],
+        ("QuadprogProjector", "reg_eps"),
+    ],
+)
+@pytest.mark.parametrize("value", [-1, 0, 1])
+def test_an_option_takes_the_values_that_it_takes_in_torchjd(name, option, value):
+    def is_refused(package):
+        part = "linalg" if name.endswith("Projector") else "aggregation"
+        method = getattr(pytest.importorskip(f"{package}.{part}"), name)()
+        try:
+            setattr(method, option, value)
+        except ValueError:
+            return True
+        return False
+
+    assert is_refused("gradwright.jacobian.compat") == is_refused("torchjd")
+
+
+def test_the_default_projector_can_be_changed_and_brought_back():
+    matrix, method = torch.tensor([[-4.0, 1, 1], [6, 1, 1]]), compat.aggregation.UPGrad()
+    before = method(matrix)
+    method.projector.reg_eps = 1.0
+    torch.testing.assert_close(method(matrix), UPGrad(reg_eps=1.0)(matrix))
+    method.projector = None
+    torch.testing.assert_close(method(matrix), before)
+
+
+@pytest.mark.parametrize(
+    "base",
+    [compat.aggregation.Aggregator, compat.aggregation.Weighting, compat.scalarization.Scalarizer],
+)
+def test_a_subclass_needs_a_forward(base):
+    with pytest.raises(TypeError, match="forward"):
+        type("Unfinished", (base,), {})()

@@ -6,6 +6,7 @@ from ._check import check_derivatives
 from ._diff_function import DiffFunction, create_autograd_function
 from ._implicit import implicit
 from ._numpy_op import NumpyOp, numpy_op
+from ._shared import __version__ as __version__
 from ._spsolve import factorized, spsolve
 
 __all__ = [

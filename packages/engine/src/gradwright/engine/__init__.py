@@ -6,6 +6,7 @@ from ._plan import Plan
 from ._primitives import drop_variable, grad, grad_with_options, make_independent
 from ._profile import NodeCost, Profile
 from ._reader import Description, NodeRecord, describe
+from ._shared import __version__ as __version__
 
 __all__ = [
     "Description",

@@ -16,6 +16,7 @@ from ._api.stored import clear_jacs
 from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
 from ._moved import register_old_names as _register_old_names
+from ._shared import __version__ as __version__
 
 _register_old_names()
 

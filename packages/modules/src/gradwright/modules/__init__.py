@@ -6,6 +6,7 @@ from ._placing.attach import Attachment, attach
 from ._placing.layer import Layer
 from ._rule.base import BackwardModule
 from ._rule.basic import BackwardFunction, BackwardIdentity, BackwardUsingForward
+from ._shared import __version__ as __version__
 
 __all__ = [
     "Attachment",

@@ -16,6 +16,7 @@ from ._fields.operators import (
 from ._fields.vanishing import DisconnectedGradientWarning
 from ._gradients.grad import grad
 from ._gradients.singular import norm, piecewise, sqrt
+from ._shared import __version__ as __version__
 
 __all__ = [
     "Diagnosis",

@@ -1,5 +1,6 @@
 """The kinds of aggregator, by how much of the Jacobian they need to see."""
 
+import abc
 import json
 import math
 from typing import Any, ClassVar
@@ -20,7 +21,7 @@ known_gramians = WeakIdKeyDictionary()
 """Its keys are the Gramians that this package has returned: nothing else tells them from a J."""
 
 
-class Aggregator(nn.Module):
+class Aggregator(nn.Module, abc.ABC):
     """Maps a Jacobian `[m, n]` to an update `[n]`. The result is not differentiable.
 
     Attributes:
@@ -45,8 +46,9 @@ class Aggregator(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={describe(getattr(self, name))}" for name in self._options)
 
+    @abc.abstractmethod
     def forward(self, matrix: Tensor) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define forward(matrix).")
+        """Return the update for the Jacobian `matrix`."""
 
     @property
     def row_names(self) -> tuple[str, ...] | None:

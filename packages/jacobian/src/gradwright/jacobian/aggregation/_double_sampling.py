@@ -74,7 +74,7 @@ class SDMGrad(_OnSimplex, PreferenceAggregator):
 
     _options: ClassVar[dict[str, Check]] = {
         "lr": number(strict=True),
-        "momentum": number(0, 1),
+        "momentum": number(0, 1, below=True),
         "n_iter": integer(1),
         "lambda_": number(),
         **PreferenceAggregator._options,

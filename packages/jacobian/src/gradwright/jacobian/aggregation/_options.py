@@ -12,14 +12,17 @@ Check = Callable[[str, Any], Any]
 Vector = Tensor | Sequence[float] | Mapping[str, float]
 
 
-def number(low: float = 0, high: float = math.inf, *, strict: bool = False) -> Check:
-    """A finite real number from `low`, which `strict` excludes, to `high`."""
+def number(
+    low: float = 0, high: float = math.inf, *, strict: bool = False, below: bool = False
+) -> Check:
+    """A finite real number from `low`, which `strict` excludes, to `high`, which `below` does."""
     expected = f"a finite number {'>' if strict else '≥'} {low}"
-    expected += f" and ≤ {high}" if high < math.inf else ""
+    expected += f" and {'<' if below else '≤'} {high}" if high < math.inf else ""
 
     def check(name: str, value: Any) -> float:
         value = _scalar(name, value, numbers.Real, expected)
-        if not (low <= value <= high and math.isfinite(value)) or (strict and value == low):
+        is_excluded = (strict and value == low) or (below and value == high)
+        if is_excluded or not (low <= value <= high and math.isfinite(value)):
             raise ValueError(f"`{name}` must be {expected}, but is {value}.")
         return float(value)
 

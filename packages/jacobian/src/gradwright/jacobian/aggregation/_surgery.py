@@ -45,7 +45,7 @@ class GradVac(GramianAggregator):
         eps: Added to the sine of the target angle, by which a correction is divided.
     """
 
-    _options: ClassVar[dict[str, Check]] = {"beta": number(0, 1), "eps": number(strict=True)}
+    _options: ClassVar[dict[str, Check]] = {"beta": number(0, 1), "eps": number()}
 
     def __init__(self, beta: float = 0.5, eps: float = 1e-8) -> None:
         super().__init__()

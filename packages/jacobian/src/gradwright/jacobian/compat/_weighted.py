@@ -26,8 +26,12 @@ class Stateful(abc.ABC):
         return (cls is Stateful and hasattr(other, "reset")) or NotImplemented
 
 
-class Weighting(nn.Module, Generic[_Statistic]):
-    """Maps a Jacobian, or its Gramian, to a weight for each row. A subclass defines `forward`."""
+class Weighting(nn.Module, abc.ABC, Generic[_Statistic]):
+    """Maps a Jacobian, or its Gramian, to a weight for each row."""
+
+    @abc.abstractmethod
+    def forward(self, statistic: _Statistic, /) -> Tensor:
+        """Return the weights, `[m]`."""
 
 
 class WeightedAggregator(Aggregator):

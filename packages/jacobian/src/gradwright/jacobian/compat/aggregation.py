@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import aggregation as native
 from ..aggregation import Aggregator, ConFIG, GradDrop, TrimmedMean
 from ..aggregation._crmogm import Smoothing
-from ..aggregation._options import Vector
+from ..aggregation._options import Vector, integer, number
 from ._weighted import (
     Forwarding,
     GramianWeightedAggregator,
@@ -90,12 +90,20 @@ class _ByCount(_Adapter):
 
 
 class _Projecting(_Adapter):
-    projector: DualConeProjector | None
+    projector: Any
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_default = name == "projector" and value is None
+        super().__setattr__(name, QuadprogProjector() if is_default else value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self.projector is None:  # As formats 1 and 2 stored the default.
+            self.projector = QuadprogProjector(reg_eps=self.method.reg_eps)
 
     def forward(self, gramian: Tensor, /) -> Any:
-        if self.projector is None or type(self.projector) is QuadprogProjector:
-            if self.projector is not None:
-                self.method.reg_eps = self.projector.reg_eps
+        if type(self.projector) is QuadprogProjector:
+            self.method.reg_eps = self.projector.reg_eps
             return super().forward(gramian)
         preferences = self.method._preferences(gramian).to(gramian)
         if isinstance(self.method, native.DualProj):
@@ -239,6 +247,10 @@ class MGDAWeighting(_Adapter):
     def __init__(self, epsilon: float = 0.001, max_iters: int = 100) -> None:
         super().__init__(epsilon, max_iters)
         self.epsilon, self.max_iters = epsilon, max_iters
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        check = {"epsilon": number(strict=True), "max_iters": integer(1)}.get(name)
+        super().__setattr__(name, check(name, value) if check else value)
 
 
 class MGDA(_FromGramian):

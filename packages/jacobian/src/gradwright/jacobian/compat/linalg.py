@@ -30,7 +30,10 @@ class QuadprogProjector(DualConeProjector):
     """
 
     def __init__(self, *, norm_eps: float = 1e-4, reg_eps: float = 1e-4) -> None:
-        self.norm_eps, self.reg_eps = norm_eps, number()("reg_eps", reg_eps)
+        self.norm_eps, self.reg_eps = norm_eps, reg_eps
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, number()(name, value) if name.endswith("_eps") else value)
 
     def __call__(self, U: Tensor, G: Tensor) -> Tensor:
         solvers = (DualProj(u, reg_eps=self.reg_eps) for u in U.reshape(-1, len(G)))

@@ -1,5 +1,6 @@
 """What all scalarisers share."""
 
+import abc
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -13,7 +14,7 @@ Values = Tensor | Iterable[Tensor]
 Entries = Tensor | Sequence[float | Tensor]
 
 
-class Scalarizer(nn.Module):
+class Scalarizer(nn.Module, abc.ABC):
     """Maps losses of any shape, or a list of them, to one differentiable number.
 
     A subclass defines `forward(values)`.
@@ -29,8 +30,9 @@ class Scalarizer(nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in self._options)
 
+    @abc.abstractmethod
     def forward(self, values: Values, /) -> Tensor:
-        raise NotImplementedError(f"{type(self).__name__} must define forward(values).")
+        """Return the one number for `values`."""
 
 
 def stacked(values: Values) -> Tensor:
