@@ -73,11 +73,11 @@ def test_mixing_along_a_later_batch_dimension_and_inside_a_transform_is_refused(
         (nn.Sequential(nn.BatchNorm1d(4).eval(), nn.Softmax(1), nn.Dropout(), nn.Mish()), 0),
         (lambda h: torch.cat([h[:, 1:].sin(), h.norm(dim=1, keepdim=True)], -1) * h[:, :1], 0),
         (lambda h: (h.view(-1, 2, 2) @ h.view(-1, 2, 2).mT).flatten(1), 0),
-        (lambda h: h.T.sin().T, 2),
-        (lambda h: h.sort(1).values, 2),
+        (lambda h: h.T.sin().T, 3),
+        (lambda h: h.sort(1).values, 3),
     ],
 )
-def test_independent_points_are_proved_so_or_take_two_passes(layer, extra_passes):
+def test_independent_points_are_proved_so_or_take_a_few_passes(layer, extra_passes):
     x, passes = torch.randn(100, 4, requires_grad=True), []
     y = layer(x).sum(1)
     expected = torch.autograd.grad(y.sum(), x, retain_graph=True)[0]
@@ -92,3 +92,10 @@ def test_clipping_underflow_and_infinite_slopes_are_no_mixing(dtype):
     hidden = x.flip(0).sqrt()
     hidden.register_hook(lambda g: g.clamp(max=1e-3))
     assert_close(safe.derivative(hidden.flip(0), x), 1e-3 / (2 * x.sqrt()), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("other", [1, 32, 64, 1024, 1056])
+def test_one_point_that_influences_one_other_is_found(other):
+    x = torch.randn(1100, requires_grad=True)
+    with pytest.raises(RuntimeError, match="not independent"):
+        safe.derivative(x.sin() + x[0] * (torch.arange(1100) == other), x)

@@ -5,7 +5,6 @@ term would be added to point `n`'s. The graph proves most models free of that, a
 tested by passes.
 """
 
-import math
 from functools import lru_cache
 
 import torch
@@ -15,7 +14,7 @@ from torch.autograd.graph import Node
 from .._diagnosis.explain import generic_cotangent
 from .._gradients.passes import Pullback
 from .._shared.graph import is_custom, op_name
-from .._shared.torch_private import anywhere, layers_of, outside_transforms, results_of, saved
+from .._shared.torch_private import anywhere, layers_of, results_of, saved
 
 # Ops by the dimensions that they work along, leaving those before them alone.
 _KEEP_ORDER = """view unsafe_view reshape_alias squeeze unsqueeze clone alias to_copy conj
@@ -112,23 +111,26 @@ def _gradient_by_point(
 
 
 def _scales_alike(pull_back: Pullback, y: Tensor, batch: torch.Size) -> bool:
-    """Whether scaling each point's cotangent scales its gradient by as much, after two passes.
+    """Whether scaling each point's cotangent scales its gradient by as much.
 
     Zeros on some points would miss an influence between two points that both have one, or neither.
-    So the scales within a block of 32 points differ: 0, or ± a power of two, which rounds nothing.
+    So the scales are 0, or ± a power of two, which rounds nothing. Each pass takes them from one
+    digit of the points' indices, and any two points differ in some digit.
     """
-    generator, points = torch.Generator().manual_seed(0), batch.numel()
-    blocks = math.ceil(points / 32), min(points, 32)
-    with outside_transforms():
-        ranks = torch.rand(blocks, generator=generator, device="cpu").argsort(1).flatten()[:points]
-    powers = ranks // 2 % (4 if y.dtype == torch.float16 else 16)
-    scales = ((-1.0) ** ranks * 0.5**powers).masked_fill(ranks == 0, 0)
-    cotangent = generic_cotangent(y, generator)
-    plain, scaled = (_gradient_by_point(pull_back, cotangent, s, batch) for s in (None, scales))
-    expected = plain * scales.to(plain)[:, None]
+    cotangent = generic_cotangent(y, torch.Generator().manual_seed(0))
+    plain = _gradient_by_point(pull_back, cotangent, None, batch)
     # A device may add a point's own terms in another order each time.
     rounding = 0 if plain.is_cpu else 4 * torch.finfo(plain.dtype).eps
-    return not anywhere((scaled - expected).abs() > rounding * expected.abs().amax(1, keepdim=True))
+    base, place = 8 if y.dtype == torch.float16 else 32, 1
+    while place < batch.numel():
+        digits = torch.arange(batch.numel(), device="cpu") // place % base
+        scales = ((-1.0) ** digits * 0.5 ** (digits // 2)).masked_fill(digits == 0, 0)
+        expected = plain * scales.to(plain)[:, None]
+        error = (_gradient_by_point(pull_back, cotangent, scales, batch) - expected).abs()
+        if anywhere(error > rounding * expected.abs().amax(1, keepdim=True)):
+            return False
+        place *= base
+    return True
 
 
 def refuse_any_mixing(pull_back: Pullback, y: Tensor, batch: torch.Size) -> None:
