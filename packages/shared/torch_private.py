@@ -123,12 +123,12 @@ def is_reentrant_checkpoint(node: Node) -> bool:
     return function_of(node) is torch.utils.checkpoint.CheckpointFunction
 
 
-def apply_node(node: Node, cotangent: Tensor) -> tuple[Tensor | None, ...]:
+def apply_node(node: Node, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
     """Run the formula of a built-in node alone: no hook runs, and broadcasts are not summed."""
     group = core._get_graph_exec_group()
     try:
         core._set_graph_exec_group(None)  # Within a group, a checkpointed tensor unpacks only once.
-        gradients = node(cotangent)  # type: ignore[operator]
+        gradients = node(*cotangents)  # type: ignore[operator]
     finally:
         core._set_graph_exec_group(group)
     return gradients if isinstance(gradients, tuple) else (gradients,)

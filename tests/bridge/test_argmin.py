@@ -13,7 +13,6 @@ from torch.autograd.functional import jacobian
 from torch.testing import assert_close
 
 from gradwright.bridge import argmin
-from gradwright.bridge._solve import optimum, solution
 from tests.bridge.modes import HESSIANS, JACOBIANS
 from tests.bridge.problems import random_qp
 
@@ -78,7 +77,7 @@ def test_single_precision_parameters_reach_the_solver_widened():
     assert_close(torch.cat(got, 1), torch.from_numpy(qp.jacobian()).float(), rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("bound", [0, 0.25])
+@pytest.mark.parametrize("bound", [0, 0.25, 0.3127])
 def test_a_bound_that_only_the_solver_knows_is_noticed_within_the_tolerance(bound):
     def solver(p):
         return np.maximum(p, bound)
@@ -108,16 +107,12 @@ def test_every_mode_with_a_curved_constraint(mode, device):
 
 
 @pytest.mark.parametrize("branches", [False, True])
-def test_a_batch_is_differentiated_at_once_and_like_its_examples(branches, monkeypatch):
+def test_a_batch_is_differentiated_at_once_and_like_its_examples(branches):
     def objective(x, p):
         return distance(x, p) if not branches or p[0] < 99 else None
 
     solve, p = argmin(onto_ball, objective, ineq=ball), leaf(np.linspace(-1, 2, 12).reshape(6, 2))
     expected = grad(sum(solve(row).sin().sum() for row in p), p)
-    with monkeypatch.context() as patch:
-        patch.setattr(solution.SolutionCall, "prepare", None)  # the way of one example at a time
-        assert_close(grad(torch.vmap(solve)(p).sin().sum(), p), expected)
-    monkeypatch.delattr(optimum.OptimumCall, "differentiate")
     assert_close(grad(torch.vmap(solve)(p).sin().sum(), p), expected)
 
 
@@ -195,7 +190,7 @@ def test_a_bound_that_touches_but_never_moves_is_harmless():
 def test_a_minimum_that_is_not_isolated_has_no_derivative(solver, objective):
     x = argmin(solver, objective)(leaf(1.0))
     with pytest.raises(RuntimeError, match=r"does not exist.*not unique"):
-        x.sum().backward()
+        x.flatten()[0].backward()
 
 
 def test_redundant_equalities_matter_only_to_their_own_parameters():

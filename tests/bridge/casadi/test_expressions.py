@@ -65,13 +65,6 @@ def test_a_root_finder_that_fails_inside_another_function():
     assert_close(torch.autograd.grad(y.sum(), v)[0], torch.tensor([3.0, 0.0]))
 
 
-def test_an_input_marked_as_not_differentiable_warns():
-    a, b = ca.SX.sym("a"), ca.SX.sym("b")
-    f = ca.Function("f", [a, b], [a * b], ["a", "b"], ["y"], {"is_diff_in": [True, False]})
-    with pytest.warns(UserWarning, match="`b` of `f` as not differentiable"):
-        from_casadi(f)(1.0, torch.ones((), requires_grad=True))
-
-
 def test_a_restarted_integrator_keeps_its_options_and_a_grid_that_begins_at_the_start():
     x, u = ca.SX.sym("x"), ca.SX.sym("u")
 

@@ -9,7 +9,7 @@ from torch.autograd import grad
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from gradwright.bridge import check_derivatives, implicit
+from gradwright.bridge import argmin, check_derivatives, implicit
 
 GAIN = torch.tensor([0.5, 1.0, 2.0], dtype=torch.float64)
 FUSED = {
@@ -32,19 +32,34 @@ def test_third_derivatives_through_fused_norms(name):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch has dropped it")
-def test_a_fused_op_that_cannot_be_written_out_stops_at_the_order_that_is_wrong():
+def test_third_derivatives_through_torchscript():
     p = torch.randn(3, dtype=torch.float64)
     norm = torch.jit.trace(nn.LayerNorm(3, elementwise_affine=False), p)
     solve = implicit(lambda p: norm(torch.from_numpy(p)), lambda x, p: x - norm(p))
-    check_derivatives(solve, p, order=2)
-    with pytest.raises(RuntimeError, match=r"order 3.*NativeLayerNormBackward"):
-        func.jacrev(func.hessian(solve))(p)
+    check_derivatives(solve, p, order=3)
 
 
-def test_a_second_derivative_that_torch_makes_nan_is_an_error():
+def test_a_second_derivative_that_torch_makes_nan_is_corrected():
     solve = implicit(lambda p: torch.from_numpy(p).sinc(), lambda x, p: x - p.sinc())
-    with pytest.raises(RuntimeError, match=r"order 2.*is NaN"):
-        func.hessian(solve)(torch.zeros((), dtype=torch.float64))
+    assert func.hessian(solve)(torch.zeros(()).double()).item() == pytest.approx(-(np.pi**2) / 3)
+
+
+@pytest.mark.parametrize(
+    "slope", [func.grad, lambda f: lambda x, p: grad(f(x, p), x, create_graph=True)[0]]
+)
+def test_the_residuals_own_backward_pass_is_corrected(slope):
+    objective = lambda x, p: (x - p) ** 2 / 2 - x.sinc()  # noqa: E731
+    for solve in (implicit(np.zeros_like, slope(objective)), argmin(np.zeros_like, objective)):
+        assert func.grad(solve)(torch.zeros(()).double()).item() == pytest.approx(
+            1 / (1 + np.pi**2 / 3)
+        )
+
+
+def test_running_statistics_are_left_alone():
+    norm, p = nn.BatchNorm1d(2, affine=False).double(), torch.randn(5, 2).double().requires_grad_()
+    normalised = lambda p: (p - p.mean(0)) / np.sqrt(p.var(0) + 1e-5)  # noqa: E731
+    implicit(normalised, lambda x, p: x - norm(p))(p).sum().backward()
+    assert not norm.running_mean.any()
 
 
 class Tf32(TorchDispatchMode):
@@ -73,17 +88,27 @@ def test_tf32_does_not_reach_a_residual_with_single_precision_weights(cast):
         (lambda p: 2 ** p[0] * p[1] ** p[0], [0.0, 2.0], 2),
         (lambda p: p.diag().det(), [0.0, 2.0], 2),
         (lambda p: torch.special.i1(p).sum(), [0.0, 2.0], 3),
-        (lambda p: F.max_unpool1d(p[None], p.detach().long()[None], 2).sum(), [0.2, 0.5], 1),
     ],
-    ids=["pow", "det", "i1", "unpool"],
+    ids=["pow", "det", "i1"],
 )
-def test_an_op_is_refused_only_at_the_points_where_torch_is_wrong(op, bad, order):
+def test_an_op_is_corrected_at_the_points_where_torch_is_wrong(op, bad, order):
     solve = implicit(lambda p: op(torch.from_numpy(p)), lambda x, p: x - op(p))
-    check_derivatives(solve, torch.tensor([1.5, 2.5]), order=order)
-    for _ in range(order):
-        solve = func.jacrev(solve)
-    with pytest.raises(RuntimeError, match=f"no derivative of order {order}"):
-        solve(torch.tensor(bad, dtype=torch.float64))
+    check_derivatives(solve, torch.tensor(bad), order=order)
+
+
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (lambda p: F.max_unpool1d(p[None], p.detach().long()[None], 2).sum(), "max_unpool"),
+        (lambda p: p.ldexp(torch.tensor(-2)), "ldexp"),
+        (lambda p: p + torch.special.bessel_j0(p), "bessel_j0"),
+        (lambda p: p + torch.special.legendre_polynomial_p(p, 3), "legendre"),
+    ],
+)
+def test_an_op_whose_first_derivative_is_wrong_is_named(op, name):
+    solve = implicit(lambda p: op(torch.from_numpy(p)), lambda x, p: x - op(p))
+    with pytest.raises(RuntimeError, match=name):
+        func.jacrev(solve)(torch.tensor([0.2, 0.5], dtype=torch.float64))
 
 
 def test_logcumsumexp_with_zeros_in_its_cotangent():
@@ -103,5 +128,4 @@ def test_logcumsumexp_with_zeros_in_its_cotangent():
     assert_close(hessian(through(lambda p: p.logcumsumexp(0))), expected)
     solve = implicit(np.zeros_like, lambda x, p: x - squares(lambda q: q.logcumsumexp(0))(p))
     assert_close(torch.autograd.functional.hessian(lambda p: solve(p).sum(), p), expected)
-    with pytest.raises(RuntimeError, match=r"order 2.*Logcumsumexp"):
-        hessian(through(lambda p: torch.ops.aten.logcumsumexp(p, 0)))
+    assert_close(hessian(through(lambda p: torch.ops.aten.logcumsumexp(p, 0))), expected)

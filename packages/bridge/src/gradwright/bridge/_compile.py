@@ -5,6 +5,7 @@ fake tensors, so every transform works as it does eagerly. Only the arithmetic o
 replaced, by a custom op that has no derivative of its own and runs the real call later.
 """
 
+import copy
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
@@ -117,6 +118,8 @@ class _TracedCall(Call):
         return self._defer(lambda real: self._start(real, rank)[1], inputs, likes, batch)
 
     def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        layout = copy.copy(layout)
+        layout.conditions = None  # the compiled graph has no nodes to check them on
         rank, present = len(batch), [t is not None for t in operands]
 
         def work(tensors: list[Tensor]) -> Sequence[Tensor]:
@@ -150,6 +153,7 @@ class _TracedCall(Call):
         call.result, call.output_paths = self.result, self.output_paths
         number = next(_numbers)
         call.tracked, call.has_example_ids, call.closed_over = self.tracked, True, []
+        call.varied, call.differentiable = self.varied, self.tracked
         call.first_example_id = number * _EXAMPLE_IDS_PER_CALL
         *outputs, ids = call.evaluate(inputs, tuple(inputs[0].shape[:rank]))
         if any(t.requires_grad for t in call.closed_over):  # the graph has no edge to raise on

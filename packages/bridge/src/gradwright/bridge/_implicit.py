@@ -1,30 +1,34 @@
 """`implicit`: a black-box solver, differentiated through the residual of its equations."""
 
+import contextlib
 import functools
 import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ._calls.errors import require_callable, require_positive
 from ._data import templates
-from ._data.arrays import Array, inexact
-from ._data.vectors import as_vector
+from ._data.arrays import Array, inexact, on_host
+from ._data.vectors import as_rows, as_vector, from_rows
 from ._op import SolverOp
 from ._shared import nests
 from ._shared.nests import is_tensor
-from ._solve.failure import NoSolution
-from ._solve.linear import KRYLOV_METHODS, DenseSolver, KrylovSolver, SolveFailed, Solver
-from ._solve.roots import NotARoot, nearest_root, require_simple
-from ._solve.solution import Solution, SolutionCall, accepted, first_inexact, output_space
-from ._solve.system import Equations, System
+from ._solve.examples import accepted
+from ._solve.failure import NoSolution, SolveFailed
+from ._solve.linear import KRYLOV_METHODS, NOT_FINITE, SINGULAR, DenseSolver, KrylovSolver, Solver
+from ._solve.roots import NotARoot, Problem, nearest_root, require_simple
+from ._solve.solution import SolutionCall, Solutions, first_inexact, unknowns_of, without_sharing
+from ._solve.system import Equations, System, doubles, largest
 
 _Method = Literal["auto", "dense", "krylov", "cg", "minres", "bicgstab", "gmres"]
 _SMALL = 100  # unknowns for which a Newton step is cheap, even if no derivative will reuse it
 _LARGEST_DENSE = 1000
+_CHEAP_TO_FORM = 2**20  # entries of all Jacobians of a batch, beyond which Krylov is tried first
 
 
 def implicit(
@@ -37,6 +41,7 @@ def implicit(
     max_iterations: int = 10_000,
     preconditioner: Callable[..., Any] | None = None,
     on_failure: Literal["raise", "nan"] = "raise",
+    vectorized: bool = False,
     workers: int = 1,
     output_shapes: Any = None,
 ) -> Callable[..., Any]:
@@ -53,7 +58,7 @@ def implicit(
             solver only. For an optimiser with constraints, use `argmin`.
         tolerance: How far each entry of x may be from the root, relative to its own size.
         linear_solver: `"dense"`; one of SciPy's Krylov methods; `"krylov"` to choose among them by
-            symmetry; or `"auto"`, which is dense up to 1,000 unknowns and Krylov beyond. Or a
+            symmetry; or `"auto"`, which chooses by the sizes of the system and the batch. Or a
             function `solve(A, b)` of a SciPy `LinearOperator` and a vector. If its signature names
             them, it also gets `solution`, `params` and `transposed`, as arrays and a bool.
         linear_tolerance: The relative residual that a Krylov solve aims at; by default 4e-11.
@@ -62,6 +67,8 @@ def implicit(
             of ∂residual/∂x, as a matrix or a SciPy `LinearOperator` with `matvec` and `rmatvec`.
         on_failure: With `"nan"`, an example whose solver raises, or returns no root, gives NaN and
             sends back a zero gradient.
+        vectorized: If true, the solver accepts leading batch axes, and runs once under `vmap`.
+            Every tensor argument gets the same batch axes. The residual still sees one example.
         workers: The number of threads that share the loop over a batch under `vmap`.
         output_shapes: The shape of x, as for `numpy_op`. Keeps the op inside a compiled graph.
 
@@ -86,6 +93,7 @@ def implicit(
     op._residual, op._tolerance, op._preconditioner = residual, tolerance, preconditioner
     op._linear_solver, op._linear_tolerance = linear_solver, linear_tolerance
     op._max_iterations = math.ceil(max_iterations)
+    op._vectorized = vectorized
     return op
 
 
@@ -101,26 +109,25 @@ class ImplicitOp(SolverOp):
         return _ImplicitCall(self)
 
 
-class _Root(Solution):
-    """Keeps the system of the call itself, whatever becomes of the residual's closure later."""
-
-    def __init__(self, point: Array, system: System, outputs: Sequence[Tensor]) -> None:
-        super().__init__(point, system)
-        self.outputs = [t.detach() for t in outputs]
-        self.solvers: dict[System, Solver] = {}
-        self.is_simple = False  # known to be
+class _Roots(Solutions):
+    is_simple = False  # known to be
 
 
 class _ImplicitCall(SolutionCall):
     op: ImplicitOp
 
-    def equations(self, solution: Solution | None, outputs: Sequence[Tensor]) -> Equations:
-        return functools.partial(self._residual, outputs)
+    def largest_group(self) -> float:
+        by_example = self.op._preconditioner is not None or callable(self.op._linear_solver)
+        return 1 if by_example else math.inf
 
-    def _residual(self, outputs: Sequence[Tensor], z: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        args, kwargs = self.torch_arguments(inputs, z)
-        x = nests.fill(self.result, output_space(outputs).split(z, outputs))
-        returned = self.op._residual(x, *args, **accepted(self.op._residual, kwargs))
+    def equations(self, solutions: Solutions) -> Equations:
+        return self._equations(solutions.outputs)
+
+    def _equations(self, outputs: Sequence[Tensor]) -> Equations:
+        return lambda z, inputs: self.for_each_example(self._residual, z, inputs, outputs)
+
+    def _residual(self, z: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Tensor:
+        returned = self.call_torch_code(self.op._residual, unknowns_of(z, outputs), inputs, z)
         parts = templates.flatten(returned, lambda leaf: leaf is not None)[0]
         if not parts or not all(is_tensor(part) and inexact(part.dtype) for part in parts):
             raise TypeError(
@@ -134,74 +141,107 @@ class _ImplicitCall(SolutionCall):
             )
         return residual
 
-    def examine(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solution:
-        equations, point = self.equations(None, outputs), output_space(outputs).pack(outputs)
-        system = self.linearise(equations, point, inputs, outputs)
-        root = _Root(point, system, outputs)
-        will_factorise = self.differentiable and self._is_dense(point.size)
+    def accept(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solutions:
+        equations, point = self._equations(outputs), doubles(as_rows(outputs, outputs))
+        system, solvers = self.linearise(equations, point, inputs, outputs), dict[System, Solver]()
+
+        def solver_of(system: System) -> Solver:
+            if system not in solvers:
+                solvers[system] = self._new_solver(system, outputs)
+            return solvers[system]
+
+        problem = Problem(
+            functools.partial(system.value_at, equations),
+            lambda point: self.linearise(equations, point, inputs, outputs),
+            lambda system: without_sharing(system, equations, first_inexact(outputs)),
+            solver_of,
+            self._tolerance(outputs),
+        )
+        will_invert = self.differentiable and self._is_dense(*point.shape)
         try:
-            root.system = system = nearest_root(
-                system,
-                functools.partial(system.value_at, equations),
-                lambda point: self.linearise(equations, point, inputs, outputs),
-                functools.partial(self.solver_of, root),
-                self._tolerance(outputs),
-                thorough=will_factorise or point.size <= _SMALL,
-            )
-            if self.lenient and will_factorise:
-                self._require_simple(root, system)
-        except SolveFailed as failure:
-            raise NoSolution(self.no_derivative(failure)) from None
+            system = nearest_root(system, problem, will_invert or point.shape[1] <= _SMALL)
         except NotARoot as reason:
             raise NoSolution(
                 f"The residual is not near zero at the solution of `{self.name}`: {reason}. Either "
                 "the solver did not converge, or it solves other equations than the residual "
-                "states. If this accuracy is enough, raise `tolerance`."
+                "states, or the solution is at a jump of the residual, which a kink in an "
+                "objective gives. If this accuracy is enough, raise `tolerance`.",
+                reason.examples,
             ) from None
-        root.point = system.point
-        root.solvers = {s: solver for s, solver in root.solvers.items() if s is system}
-        if self.differentiable:
-            root.fingerprint = self.fingerprint(equations, system)
-        return root
+        return _Roots(system, outputs, solvers.get(system))
 
     def _tolerance(self, outputs: Sequence[Tensor]) -> float:
         return max(self.op._tolerance, 4 * torch.finfo(first_inexact(outputs).dtype).eps)
 
-    def prepare(self, state: Any, inputs: Any, outputs: Any, order: int) -> tuple[System, Solver]:
-        system, solver = super().prepare(state, inputs, outputs, order)
-        self._require_simple(state.saved, system)
-        return system, solver
+    def why_conditions(self, solutions: Solutions) -> str:
+        return SINGULAR
 
-    def _require_simple(self, root: _Root, system: System) -> None:
-        if not root.is_simple:
-            solver, equations = self.solver_of(root, system), self.equations(root, root.outputs)
-            value_at = functools.partial(system.value_at, equations)
-            tolerance, thorough = self._tolerance(root.outputs), self._is_dense(system.point.size)
-            require_simple(system, solver, value_at, tolerance, thorough)
-            root.is_simple = True
+    def screen(self, solutions: Solutions) -> None:
+        if isinstance(solver := self.solver_of(solutions), KrylovSolver) and solver.make_dense:
+            with contextlib.suppress(SolveFailed):  # this turns it dense if some matrix is singular
+                solver.require_regular()
+        self._require_simple(solutions, None)
+        super().screen(solutions)
 
-    def _is_dense(self, size: int) -> bool:
-        method = self.op._linear_solver
-        return method == "dense" or (method == "auto" and size <= _LARGEST_DENSE)
+    def tangent(self, solutions: Solutions, right: Array) -> Array:
+        found = super().tangent(solutions, right)
+        self._require_simple(solutions, largest(found) / largest(right))
+        return found
 
-    def solver_of(self, solution: Any, system: System) -> Solver:
-        if system not in solution.solvers:
-            solution.solvers[system] = self._new_solver(system, solution.outputs)
-        solver: Solver = solution.solvers[system]
-        return solver
+    def adjoint(self, solutions: Solutions, v: Array) -> Array:
+        found = super().adjoint(solutions, v)
+        self._require_simple(solutions, largest(found) / largest(v))
+        return found
+
+    def _require_simple(self, roots: Any, gains: Array | None) -> None:
+        """`gains` is by how much a solve has just magnified each example's right-hand side."""
+        if roots.is_simple:
+            return
+        system, solver = roots.system, self.solver_of(roots)
+        x, r = system.point, system.value
+        dense = solver.dense if isinstance(solver, KrylovSolver) else solver
+        thorough, singular = np.ones(len(x), bool), np.zeros(len(x), bool)
+        if isinstance(dense, DenseSolver):
+            singular = dense.singular
+            if dense.broken.any():
+                raise SolveFailed(NOT_FINITE, dense.broken)
+        elif isinstance(solver, KrylovSolver) and gains is not None:
+            # By Kantorovich's theorem a root is simple if condition² × relative residual is small.
+            error = np.maximum(largest(r) / (solver.norms * largest(x)), np.finfo(float).eps)
+            thorough = (gains * solver.norms) ** 2 * error > 1e-4
+        value_at = functools.partial(system.value_at, self.equations(roots))
+        require_simple(x, r, solver, value_at, self._tolerance(roots.outputs), thorough, singular)
+        roots.is_simple = bool(thorough.all())
+
+    def _is_dense(self, count: int, size: int) -> bool:
+        is_cheap = size <= _LARGEST_DENSE and (count * size**2 <= _CHEAP_TO_FORM or size <= 32)
+        return self.op._linear_solver == "dense" or (self.op._linear_solver == "auto" and is_cheap)
+
+    def solver_of(self, solutions: Solutions) -> Solver:
+        if solutions.solver is None:
+            solutions.solver = self._new_solver(solutions.system, solutions.outputs)
+        return super().solver_of(solutions)
 
     def _new_solver(self, system: System, outputs: Sequence[Tensor]) -> Solver:
-        op, size, method = self.op, system.point.size, self.op._linear_solver
-        if self._is_dense(size):
-            return DenseSolver(system.jacobian(), system.eps)
+        op, shape, method = self.op, system.point.shape, self.op._linear_solver
+        slack = max(1e-7, 8 * torch.finfo(first_inexact(outputs).dtype).eps)
+
+        def dense() -> DenseSolver:
+            return DenseSolver(system.jacobian(), system.eps, slack)
+
+        if self._is_dense(*shape):
+            return dense()
         preconditioner = None
         if op._preconditioner is not None or callable(method):
-            inputs = [
-                t.detach().to(like[1]) for t, like in zip(system.p, self.input_likes, strict=True)
-            ]
-            args, kwargs = self.unflatten(self.to_arrays(inputs))
-            found = zip(output_space(outputs).unpack(system.point), outputs, strict=True)
-            x = nests.fill(self.result, self.to_arrays([y if t is None else t for t, y in found]))
+            pairs = zip(on_host(system.p), self.input_likes, strict=True)
+            args, kwargs = self.unflatten(
+                self.to_arrays([t[0].detach().to(like[1]) for t, like in pairs])
+            )
+            found = zip(from_rows(system.point, outputs), outputs, strict=True)
+            x = nests.fill(
+                self.result,
+                self.to_arrays([y[0] if t is None else t[0].to(y.dtype) for t, y in found]),
+            )
             if op._preconditioner is not None:
                 preconditioner = op._preconditioner(
                     x, *args, **accepted(op._preconditioner, kwargs)
@@ -209,13 +249,14 @@ class _ImplicitCall(SolutionCall):
             if callable(method):
                 method = functools.partial(_call_linear_solver, method, x, tuple(args))
         return KrylovSolver(
-            size,
+            shape,
             *system.products(),
             system.eps,
             method="krylov" if method == "auto" else method,
             tolerance=op._linear_tolerance,
             max_iterations=op._max_iterations,
             preconditioner=preconditioner,
+            dense=dense if method == "auto" and shape[1] <= _LARGEST_DENSE else None,
         )
 
 

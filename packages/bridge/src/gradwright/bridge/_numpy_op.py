@@ -45,7 +45,7 @@ class NumpyOp(BlackBoxOp, RuleOptions):
         return ops
 
     def _new_call(self) -> RuleCall:
-        return RuleCall(self)
+        return (self._call_type or RuleCall)(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         # Used as a decorator, the op has taken the name that pickle would find the function by.

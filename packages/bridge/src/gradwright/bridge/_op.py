@@ -59,7 +59,9 @@ class SolverOp(BlackBoxOp):
     """An op whose calls are `SolutionCall`s."""
 
     _on_failure = "raise"
+    _vectorized = False
     _last_result: Any = None  # its nesting and shapes, for a call in which every example fails
+    _sparsity: Any = None  # of the last large problem of an `argmin`
 
     def __init__(
         self, solver: Callable[..., Any], output_shapes: Any, workers: int, on_failure: str
@@ -69,4 +71,4 @@ class SolverOp(BlackBoxOp):
         self._on_failure = on_failure
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_last_result": None}
+        return {**vars(self), "_last_result": None, "_sparsity": None}

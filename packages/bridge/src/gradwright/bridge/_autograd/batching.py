@@ -32,7 +32,7 @@ def each(function: Callable[[Any], Any], examples: Sequence[Any], workers: int) 
     """Apply `function` to each list of tensors, on up to `workers` threads."""
     if workers == 1 or len(examples) < 2:
         return [function(example) for example in examples]
-    gpu = next((t.device for t in examples[0] if t is not None and t.is_cuda), None)
+    gpu = next((t.device for t in examples[0] if isinstance(t, Tensor) and t.is_cuda), None)
     stream = None if gpu is None else torch.cuda.current_stream(gpu)
 
     def work(example: Any) -> Any:

@@ -6,6 +6,7 @@ vjp, for one, is ⟨v, Df(x)[·]⟩. Differentiating with respect to a vector le
 and differentiating with respect to x adds a direction. So two kernels serve any nesting of modes.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from .._data.arrays import Group, Like, Shape
 from .._shared import torch_private as private
 from .node import Guard, Kernel, differentiating, run, run_linear
+from .upstream import Condition, require_cancelled
 
 
 class Point(NamedTuple):
@@ -54,8 +56,10 @@ class Differentiable(Protocol):
     output_likes: list[Like]
     reads_values: bool
     has_example_ids: bool
-    max_order: float
+    has_quick_vjp: bool
 
+    @property
+    def max_order(self) -> float: ...
     @property
     def state(self) -> Any: ...
     @property
@@ -96,11 +100,15 @@ class Primal(Kernel):
                 direct = not private.is_legacy_batched(cotangent)
                 if not direct:
                     break
-        if direct and not call.has_example_ids and not differentiating():
+        if direct and call.has_quick_vjp and not call.has_example_ids and not differentiating():
             saved, n = node.saved_tensors if call.reads_values else (), len(wanted)
             return call.vjp(call.state, saved[:n], saved[n:], cotangents, wanted)
         request = Request(cotangents[: len(call.output_likes)], (), wanted)
-        return derivative(call, self.batch, self._point(node.saved_tensors), request)
+        point, conditions = self._point(node.saved_tensors), list[Condition]()
+        gradients = derivative(call, self.batch, point, request, self.shared, conditions)
+        for condition in conditions:
+            require_cancelled(node, condition)
+        return gradients
 
     def pushforward(self, saved: Sequence[Any], tangents: Group) -> Group:
         request = Request(None, [tangents], self.call.inexact_outputs)
@@ -121,6 +129,11 @@ class Replay(Primal):
 
 class Layout:
     """Writes a point and a request as one list of operands, and reads them back."""
+
+    # For the gradient of a `Primal`: the inputs for which only the sum over the batch counts, and a
+    # list for any conditions under which the gradient holds.
+    summed: Sequence[bool] = ()
+    conditions: list[Condition] | None = None
 
     def __init__(self, point: Point, request: Request) -> None:
         self.lengths = [len(group) for group in (point.inputs, point.outputs, *request.vectors)]
@@ -159,6 +172,11 @@ class Derivative(Kernel):
 
     def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         return self.call.differentiate(self.layout, operands, self.batch)
+
+    def mapped(self, size: int) -> "Derivative":
+        layout = copy.copy(self.layout)
+        layout.summed = ()  # the sums must stay apart along the new axis
+        return Derivative(self.call, (size, *self.batch), layout)
 
     def keep(self, operands: Sequence[Any], results: Sequence[Tensor]) -> Sequence[Any]:
         return operands
@@ -207,7 +225,14 @@ class Derivative(Kernel):
         return [part for part, wanted in zip(total, request.wanted, strict=True) if wanted]
 
 
-def derivative(call: Differentiable, batch: Shape, point: Point, request: Request) -> Group:
+def derivative(
+    call: Differentiable,
+    batch: Shape,
+    point: Point,
+    request: Request,
+    summed: Sequence[bool] = (),
+    conditions: list[Condition] | None = None,
+) -> Group:
     """Take a derivative in a way that can itself be batched and differentiated."""
     if not any(request.wanted) or any(all(t is None for t in group) for group in request.vectors):
         return [None] * len(request.wanted)
@@ -220,4 +245,5 @@ def derivative(call: Differentiable, batch: Shape, point: Point, request: Reques
     # Derivatives with respect to the inputs are total: they include the path through the outputs.
     point = Point(inputs, [output.detach() for output in point.outputs], point.ids)
     layout = Layout(point, request)
+    layout.summed, layout.conditions = summed, conditions
     return layout.spread(run_linear(Derivative(call, batch, layout), Layout.join(point, request)))

@@ -23,6 +23,7 @@ class Kernel:
     """A function of tensors that all have the leading axes `batch`."""
 
     batch: Shape = ()
+    shared: Sequence[bool] = ()  # for each operand, whether vmap has only broadcast it
 
     def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         """Compute the results. No transform is active here and no operand is wrapped."""
@@ -164,4 +165,7 @@ class TransformedNode(torch.autograd.Function):
             t if t is None else t.expand(size, *t.shape) if dim is None else t.movedim(dim, 0)
             for t, dim in zip(operands, in_dims[1:], strict=True)
         ]
-        return run(kernel.mapped(size), batched), 0
+        mapped = kernel.mapped(size)
+        before = kernel.shared if kernel.batch else [True] * len(operands)
+        mapped.shared = [a and dim is None for a, dim in zip(before, in_dims[1:], strict=False)]
+        return run(mapped, batched), 0

@@ -54,7 +54,10 @@ class Call(Binding):
     max_order: float = 1
     reads_values = True  # whether derivatives need the inputs and outputs, or only the state
     guards_keywords = True  # rules return gradients by position only
-    tracked = False  # whether a derivative may follow
+    has_quick_vjp = True  # whether a plain backward pass may call `vjp`, and skip `differentiate`
+    tracked = False  # whether a derivative may follow, if only with respect to a closure
+    differentiable = False  # whether one with respect to the inputs may
+    varied: Sequence[bool]  # the inputs that are known to be differentiated
     has_example_ids = False  # whether each example has a state of its own; see `Point`
     first_example_id = 0
     closed_over: list[Tensor]  # the differentiated tensors that user code read; see `closures.py`
@@ -119,6 +122,8 @@ class Call(Binding):
         for i, tensor in enumerate(inputs):
             require_dense(self, i, tensor)
         self.tracked, self.closed_over = differentiating(), []
+        self.varied = [self.tracked and _is_varied(t) for t in inputs]
+        self.differentiable = any(self.varied) or private.in_forward_mode()
         if self.arguments and self.tracked and self.guards_keywords:
             require_visible(self)
             if self.arguments[1]:
@@ -215,6 +220,12 @@ class Call(Binding):
 
     def state_of(self, ids: Tensor | int | None) -> State:
         return self.state if ids is None else self.states.setdefault(int(ids), State())
+
+
+def _is_varied(t: Tensor) -> bool:
+    if torch.is_grad_enabled() and any(layer.requires_grad for layer in private.layers_of(t)):
+        return True
+    return private.in_forward_mode() and inexact(t.dtype) and private.has_tangent(t)
 
 
 def transpose(

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._autograd.kernels import Point, Replay, Request
-from .._autograd.node import run
+from .._autograd.kernels import Request
 from .._autograd.passes import gradients, recorded
 from .._data.arrays import Group
 from .._data.vectors import inner
-from .call import Call
 
-# (inputs, outputs, cotangents, tangents) -> ⟨cotangents, J·tangents⟩, as a differentiable scalar
-Form = Callable[[Sequence[Tensor], Sequence[Tensor], Group, Group], Tensor]
+# (inputs, cotangents, tangents) -> ⟨cotangents, J·tangents⟩, as a differentiable scalar
+Form = Callable[[Sequence[Tensor], Group, Group], Tensor]
 
 
-def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group:
+def by_autograd(
+    at: Sequence[Tensor], outputs: Sequence[Tensor], request: Request, form: Form
+) -> Group:
     """Return a derivative of any order, by differentiating a first-order form."""
     first, *rest = [[d if d is None else d.detach() for d in ds] for ds in request.directions]
     reverse = request.cotangents is not None
@@ -26,10 +26,8 @@ def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group
             x.detach().requires_grad_(
                 (reverse and request.wanted[i]) or any(d[i] is not None for d in rest)
             )
-            for i, x in enumerate(point.inputs)
+            for i, x in enumerate(at)
         ]
-        known = point.outputs if point.ids is None else [*point.outputs, point.ids]
-        outputs = run(Replay(call, known), inputs)[: len(point.outputs)]
         if request.cotangents is not None:
             cotangents = [v if v is None else v.detach() for v in request.cotangents]
         else:  # the form is linear in them, so their value does not matter
@@ -37,7 +35,7 @@ def by_autograd(call: Call, point: Point, request: Request, form: Form) -> Group
                 torch.ones_like(y).requires_grad_() if wanted else None
                 for y, wanted in zip(outputs, request.wanted, strict=True)
             ]
-        scalar = form(inputs, outputs, cotangents, first)
+        scalar = form(inputs, cotangents, first)
         for direction in rest:
             wanted = [d is not None for d in direction]
             scalar = inner(gradients(scalar, inputs, wanted, create_graph=True), direction)

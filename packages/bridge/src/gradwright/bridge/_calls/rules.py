@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd.kernels import Layout, Point, Request
+from .._autograd.kernels import Layout, Point, Replay, Request
+from .._autograd.node import run
 from .._data import arrays, templates
 from .._data.arrays import Group, Shape, Unfit, inexact, on_host, to_array, zeros
 from .._data.vectors import Space, inner
@@ -37,6 +38,7 @@ class RuleOptions(NodeOp):
     _first_order: str | None
     _second_order: str | None
     _step: float | None
+    _call_type: Callable[..., "RuleCall"] | None = None  # in place of `RuleCall`
     _order_limit: tuple[int, str] | None = None  # the highest order, and what to say beyond it
 
 
@@ -254,8 +256,8 @@ class RuleCall(ArrayCall):
         )
         kind = next((kind for kind in preferred if isinstance(self.rules.get(kind), Op)), None)
         if kind is not None:
-            form = functools.partial(self._form, kind, self.state_of(point.ids))
-            return by_autograd(self, point, request, form)
+            form = functools.partial(self._form, kind, point)
+            return by_autograd(point.inputs, point.outputs, request, form)
         *others, last = request.directions
         wanted = [direction is not None for direction in last]
         return transpose(
@@ -267,15 +269,12 @@ class RuleCall(ArrayCall):
         )
 
     def _form(
-        self,
-        kind: str,
-        state: State,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        cotangents: Group,
-        tangents: Group,
+        self, kind: str, point: Point, inputs: Sequence[Tensor], cotangents: Group, tangents: Group
     ) -> Tensor:
         """Return ⟨cotangents, J·tangents⟩ from a rule that is an op, so autograd can follow."""
+        known = point.outputs if point.ids is None else [*point.outputs, point.ids]
+        outputs = run(Replay(self, known), inputs)[: len(point.outputs)]
+        state = self.state_of(point.ids)
         if kind == "vjp":
             returned = self._call_rule("vjp", state, inputs, outputs, cotangents)
             wanted = [tangent is not None for tangent in tangents]

@@ -1,6 +1,5 @@
 """`from_casadi`: a `casadi.Function` as a torch op."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -63,7 +62,6 @@ class CasadiOp(Op):
         self._defaults: list[float] = [function.default_in(i) for i in range(function.n_in())]
         self._on_failure = on_failure
         self._matrix_op = build(function, on_failure, {})
-        self._constant = [i for i in range(function.n_in()) if not function.is_diff_in(i)]
 
     def __reduce__(self) -> Any:
         return CasadiOp, (self._function, self._on_failure)
@@ -74,13 +72,6 @@ class CasadiOp(Op):
         device = given[0].device if given else CPU
         dtype = precision_of([tensor.dtype for tensor in given]) or torch.float64
         tensors = [self._as_tensor(i, value) for i, value in enumerate(on_host(values))]
-        for i in self._constant:
-            if tensors[i].requires_grad and not torch.compiler.is_compiling():
-                warnings.warn(
-                    f"CasADi marks `{self._names[i]}` of `{self.__name__}` as not differentiable, "
-                    "so its gradient is zero. Detach it, or drop `is_diff_in`.",
-                    stacklevel=2,
-                )
         matrices = {
             i: self._as_matrix(i, t) for i, t in enumerate(tensors) if self._sizes[i] != (1, 1)
         }

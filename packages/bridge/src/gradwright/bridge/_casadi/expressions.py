@@ -1,25 +1,40 @@
 """A CasADi function as an op of double matrices, with CasADi's own derivatives."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import casadi as ca
 import numpy as np
+import torch
 from torch import Tensor
 
+from .._autograd.kernels import Layout
+from .._calls.call import Call, State
 from .._calls.op import Op
-from .._data.arrays import Array, Shape
+from .._calls.rules import RuleCall
+from .._data.arrays import Array, Group, Shape, to_array
+from .._data.vectors import Space, inner
 from .._numpy_op import numpy_op
 from .._solve.failure import NoSolution
-from . import kinds
+from . import fields, kinds
+from .checks import Checks
 
 _NO_THIRD_ORDER = (
     "has no third derivative: beyond the second order, CasADi's derivatives of an integrator are "
     "not reliable. Write the integration steps out as an expression."
 )
+_ADJOINT_COST = 3  # in forward sensitivities, with its check
 
 
-def matrix_op(function: Any, lenient: bool = False, outputs_at: slice | None = None) -> Any:
+def matrix_op(
+    function: Any,
+    lenient: bool = False,
+    outputs_at: slice | None = None,
+    is_derivative: bool = False,
+) -> Any:
     """Return the op from matrices `[*batch, rows, columns]` to a tuple of such matrices.
 
     For the derivative of a lenient function, `outputs_at` says which inputs are its outputs.
@@ -31,12 +46,102 @@ def matrix_op(function: Any, lenient: bool = False, outputs_at: slice | None = N
     options: dict[str, Any] = {"vectorized": True, "output_shapes": evaluate.output_shapes}
     if kinds.holds(function, kinds.is_optimiser):  # one that `programs.py` could not cut out
         return numpy_op(evaluate, evaluate.refuse, evaluate.refuse, **options)
-    # Without a vjp rule, reverse mode is derived from forward mode, one example at a time.
-    by_forward = kinds.holds(function, kinds.has_inexact_adjoint)
+    # Without a vjp rule, reverse mode is derived from forward mode.
+    by_forward, checks = (
+        kinds.holds(function, kinds.has_inexact_adjoint),
+        Checks(function, is_derivative),
+    )
     op = numpy_op(evaluate, None if by_forward else reverse, forward, **options)
     if kinds.holds(function, kinds.is_integrator):
         op._order_limit = 2, _NO_THIRD_ORDER
-    return functools.partial(kinds.over_batch, op) if by_forward else op
+    if not (by_forward or checks):
+        return op
+    adjoint = reverse if by_forward and not is_derivative else None
+    op._call_type = functools.partial(_CheckedCall, checks=checks, adjoint=adjoint)
+    return functools.partial(kinds.over_batch, op)
+
+
+class _CheckedCall(RuleCall):
+    """A call whose derivatives are checked, and so are taken one example at a time."""
+
+    def __init__(self, op: Any, checks: Checks, adjoint: "_Sensitivity | None") -> None:
+        super().__init__(op)
+        self.checks, self.adjoint, self.lenient = checks, adjoint, op._function.lenient
+
+    def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
+        outputs = super().forward(state, inputs)
+        if self.lenient and self.differentiable:
+            for index in np.ndindex(*outputs[0].shape[:-2]):
+                try:
+                    self.checks.require_simple_root(
+                        *([_array(t[index]) for t in g] for g in (inputs, outputs))
+                    )
+                except RuntimeError:
+                    for output in outputs:
+                        output[index] = np.nan
+        return outputs
+
+    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        return Call.differentiate(self, layout, operands, batch)
+
+    def _check(self, state: State, inputs: Any, outputs: Any, wanted: Sequence[bool]) -> None:
+        if self.checks and not any(t.isnan().any() for t in (*inputs, *outputs)):
+            inputs, outputs = ([_array(t) for t in group] for group in (inputs, outputs))
+            state.once("root", lambda: self.checks.require_simple_root(inputs, outputs))
+            for i in np.flatnonzero(wanted).tolist():
+                state.once(i, functools.partial(self.checks.require_right, inputs, i))
+
+    def jvp(
+        self, state: State, inputs: Any, outputs: Any, tangents: Group, batch: Shape = ()
+    ) -> Group:
+        self._check(state, inputs, outputs, [t is not None and bool(t.any()) for t in tangents])
+        return super().jvp(state, inputs, outputs, tangents)
+
+    def vjp(
+        self,
+        state: State,
+        inputs: Any,
+        outputs: Any,
+        cotangents: Group,
+        wanted: Any,
+        batch: Shape = (),
+    ) -> Group:
+        self._check(state, inputs, outputs, wanted)
+        # The forward sensitivities are kept, so with many cotangents they are the cheaper.
+        spent = state.cache["spent"] = state.cache.get("spent", 0) + _ADJOINT_COST
+        if self.adjoint is not None and spent < Space(self.input_likes, wanted).size:
+            with contextlib.suppress(RuntimeError):  # CasADi has no adjoint here, or that failed
+                if found := self._by_adjoint(state, inputs, outputs, cotangents, wanted):
+                    return found
+            state.cache["spent"] = math.inf
+        return super().vjp(state, inputs, outputs, cotangents, wanted)
+
+    def _by_adjoint(
+        self, state: State, inputs: Any, outputs: Any, cotangents: Group, wanted: Any
+    ) -> Group | None:
+        """Return CasADi's adjoint if ⟨v, J·d⟩ = ⟨Jᵀv, d⟩ holds for a random direction d."""
+        assert self.adjoint is not None
+        cotangents, random = self.all_cotangents(cotangents), np.random.default_rng(0)
+        with torch.no_grad():
+            returned = self.adjoint(cotangents, outputs, *inputs)
+        found = [g if flag else None for g, flag in zip(returned, wanted, strict=True)]
+        # Each input gets the same weight in the test, whatever its units.
+        norms = [float(g.norm()) if g is not None else 0 for g in found]
+        unit = min(filter(None, norms), default=0)
+        direction = [
+            g
+            if g is None
+            else torch.from_numpy(random.standard_normal(g.shape)) * (unit / norm if norm else 1)
+            for g, norm in zip(found, norms, strict=True)
+        ]
+        miss = inner(cotangents, super().jvp(state, inputs, outputs, direction)) - inner(
+            found, direction
+        )
+        return found if abs(miss) <= self.adjoint.tolerance * unit else None
+
+
+def _array(tensor: Tensor) -> Array:
+    return to_array(tensor.detach())
 
 
 def run_solver(function: Any, arguments: Sequence[Array], where: str = "") -> list[Array]:
@@ -69,6 +174,14 @@ class _Evaluate:
         self.sizes = [function.size_out(i) for i in range(function.n_out())]
         self.is_solver = kinds.holds(function, lambda part: not kinds.is_expression(part))
 
+    @functools.cached_property
+    def _is_computed(self) -> list[bool]:
+        """For each output, whether it depends on the inputs. A QP's `lam_p` is a constant NaN."""
+        inputs = [
+            ca.MX.sym("input", self.function.sparsity_in(i)) for i in range(self.function.n_in())
+        ]
+        return [ca.depends_on(output, ca.veccat(*inputs)) for output in self.function.call(inputs)]
+
     def output_shapes(self, *matrices: Any) -> tuple[Shape, ...]:
         batch = matrices[0].shape[:-2] if matrices else ()
         return tuple((*batch, *size) for size in self.sizes)
@@ -100,6 +213,9 @@ class _Evaluate:
         else:
             for index in np.ndindex(*batch):
                 failed[index] = failed[index] or not self._run(matrices, outputs, index)
+        for i, output in enumerate(outputs if self.lenient else ()):
+            if (has_nan := np.isnan(output).any(axis=(-2, -1))).any() and self._is_computed[i]:
+                failed |= has_nan
         for output in outputs:
             output[failed] = 0 if self.outputs_at else np.nan
         return outputs
@@ -132,7 +248,18 @@ class _Sensitivity(Op):
     @functools.cached_property
     def op(self) -> Any:
         derivative = self.function.reverse(1) if self.reverse else self.function.forward(1)
-        return matrix_op(derivative, False, self.outputs_at)
+        return matrix_op(derivative, False, self.outputs_at, True)
+
+    @functools.cached_property
+    def tolerance(self) -> float:
+        """How far two sensitivities may differ. The global error is many local ones."""
+        tolerances = fields.numbers(self.function, "SundialsInterface::reltol", "d")
+        return float(np.clip(100 * max(tolerances, default=1e-8), 1e-10, 1e-3))
 
     def __call__(self, seeds: Any, outputs: Any, /, *inputs: Tensor) -> Any:
-        return self.op(*inputs, *outputs, *seeds)
+        results = self.op(*inputs, *outputs, *seeds)
+        if self.outputs_at is None or not self.reverse:
+            return results
+        # An example that the loss leaves out must not send 0·∞ to a gradient that others share.
+        used = torch.stack([(seed != 0).flatten(-2).any(-1) for seed in seeds]).any(0)
+        return tuple(t.where(used[..., None, None] | t.isfinite(), 0) for t in results)

@@ -1,4 +1,4 @@
-"""Restarting a SUNDIALS integrator wherever its controls may jump.
+"""Rebuilding an integrator: with a tighter tolerance, or to restart where its controls may jump.
 
 CasADi 3.8 carries the step history across a jump. A tangent that moves one control always jumps,
 so its forward sensitivities fail or lose digits. One integrator for each interval meets no jump.
@@ -7,6 +7,8 @@ so its forward sensitivities fail or lose digits. One integrator for each interv
 from typing import Any
 
 import casadi as ca
+
+from .fields import integrator_settings
 
 _PLUGINS = {"CvodesInterface": "cvodes", "IdasInterface": "idas"}
 
@@ -20,10 +22,9 @@ def has_jumps(function: Any) -> bool:
 
 def restarted(integrator: Any) -> Any:
     """Return the same function, integrated interval by interval; or None if that cannot be."""
-    try:
-        start, grid, options = _settings(integrator)
-    except RuntimeError:  # it holds a Python callback, which cannot be serialised
+    if (settings := integrator_settings(integrator)) is None:
         return None
+    start, grid, options = settings
     given = {name: ca.MX.sym(name, integrator.sparsity_in(name)) for name in integrator.name_in()}
     plugin, name = _PLUGINS[integrator.class_name()], integrator.name()
     x, z, q, columns = given["x0"], given["z0"], 0, []
@@ -41,23 +42,14 @@ def restarted(integrator: Any) -> Any:
     return ca.Function(name, [*given.values()], outputs)
 
 
-def _settings(integrator: Any) -> tuple[float, list[float], dict[str, Any]]:
-    """Return the start time, the output times and the options.
-
-    CasADi has no getter for these, but its debug serialisation labels every field. So each is read
-    by putting what follows its label behind the header of a stream that holds a value of its type.
-    """
-    text, found = integrator.serialize({"debug": True}), []
-    # A value of each type, and the number of bytes at the end of its stream that are the value.
-    for label, sample, size in (("t0", 0.5, 9), ("tout", [0.5], 19), ("opts", {"": True}, 0)):
-        stream = ca.StringSerializer({"debug": True})
-        stream.pack(sample)
-        header, marker = stream.encode(), _encoded(f"Integrator::{label}")
-        end = len(header) - 2 * size if size else header.index(_encoded("GenericType::dD")) + 28
-        found.append(ca.StringDeserializer(header[:end] + text.rpartition(marker)[2]).unpack())
-    return found[0], list(found[1]), found[2]
-
-
-def _encoded(text: str) -> str:
-    """Write each byte as two letters, as CasADi's streams do."""
-    return "".join(chr(97 + byte % 16) + chr(97 + byte // 16) for byte in text.encode())
+def accurate(integrator: Any, tolerance: float) -> Any:
+    """Return an integrator of the same equations that meets a tolerance, if one can be made."""
+    if (settings := integrator_settings(integrator)) is None:
+        return integrator
+    start, grid, options = settings
+    if integrator.class_name() not in _PLUGINS:
+        options = {name: options[name] for name in ["transition"] if name in options}
+    options |= {"abstol": tolerance, "reltol": tolerance, "max_num_steps": 100_000}
+    plugin = "idas" if integrator.numel_in("z0") else "cvodes"
+    plugin = _PLUGINS.get(integrator.class_name(), plugin)
+    return ca.integrator(integrator.name(), plugin, integrator.oracle(), start, grid, options)

@@ -16,9 +16,12 @@ from torch import Tensor
 from .._calls.results import read_outputs
 from .._data.arrays import Array, Shape, to_view
 from .._op import SolverOp
-from .._solve.active_set import Model, NotOptimal
-from .._solve.optimum import Minimum, OptimumCall
-from . import kinds
+from .._solve.active_set import Model, NotOptimal, find_minima
+from .._solve.failure import NoDerivative, SolveFailed
+from .._solve.matrices import Matrices, Pattern
+from .._solve.optimum import OptimumCall
+from .._solve.solution import Solutions
+from . import fields, kinds
 from .expressions import matrix_op, run_solver
 
 _TOLERANCE = 0.1  # the solver has reported success, by whatever tolerance the user gave it
@@ -49,7 +52,6 @@ class Optimiser:
         lagrangian = f + ca.dot(net, both)
         stationarity = ca.densify(ca.gradient(lagrangian, x))
         self.arguments, self.derivatives = [x, y, *inputs], [stationarity, c]
-        self.stationarity = ca.Function(name, self.arguments, [stationarity])
         self.conditions = matrix_op(ca.Function(name, self.arguments, self.derivatives))
 
         n = x.numel()
@@ -70,13 +72,21 @@ class Optimiser:
         self.obstacle = ""
         if self.rows == "a" and solver.nnz_in("q") + solver.nnz_in("p"):
             self.obstacle = "cone constraints are not supported. State the problem as an NLP"
+        elif fields.has_integer_variables(solver):
+            self.obstacle = "it has integer variables. Fix them, and solve again for the others"
         elif self.rows == "g" and kinds.holds(solver.oracle(), kinds.is_optimiser):
             self.obstacle = "its problem holds another optimiser. State the two as one problem"
 
     @functools.cached_property
     def model(self) -> Any:
+        """The fields of a `Model`. Of the matrices it gives the entries, row by row."""
         jacobians = [ca.jacobian(part, self.arguments[0]) for part in self.derivatives]
-        outputs = [*self.derivatives, *jacobians, self.lower == self.upper]
+        self.patterns = []
+        for matrix in jacobians:
+            columns, rows = (np.array(part, int) for part in matrix.T.sparsity().get_triplet())
+            self.patterns.append(Pattern(rows, columns, matrix.shape))
+        entries = [ca.vec(matrix.T.nz[:]) for matrix in jacobians]
+        outputs = [*self.derivatives, *entries, self.lower == self.upper]
         return ca.Function("model", self.arguments, outputs)
 
     def __call__(self, *matrices: Tensor) -> Any:
@@ -97,7 +107,7 @@ class _OptimiserOp(SolverOp):
 
 
 class _OptimiserCall(OptimumCall):
-    may_change = False
+    is_users = False
 
     def solve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         optimiser = self.op._optimiser
@@ -110,44 +120,47 @@ class _OptimiserCall(OptimumCall):
         multipliers = np.maximum(np.concatenate([net, -net]), 0)
         return read_outputs(self, (results["x"].reshape(-1, 1), multipliers[:, None]))
 
-    def conditions(
-        self, x: Tensor, multipliers: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    def optimality(
+        self, x: Tensor, multipliers: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
+        inputs = [t.expand(len(x), *t.shape[1:]) for t in inputs]
         stationarity, c = self.op._optimiser.conditions(
             x[..., None], multipliers[..., None], *inputs
         )
         return stationarity[..., 0], c[..., 0]
 
-    def examine(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
-        optimiser = self.op._optimiser
+    def accept(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solutions:
+        optimiser, (x, y) = self.op._optimiser, (to_view(t)[..., 0] for t in outputs)
         if not self.differentiable or optimiser.obstacle:
-            return Minimum(None, optimiser.obstacle)
-        arguments = [ca.DM(to_view(t.detach())) for t in inputs]
-        x, y = (to_view(t).flatten() for t in outputs)
+            why = SolveFailed(optimiser.obstacle or "the call was made without one in view")
+            raise NoDerivative(self.no_derivative(why), np.ones(len(x), bool))
+        matrices = [[ca.DM(matrix) for matrix in to_view(t)] * (len(x) // len(t)) for t in inputs]
         # An equality is the one row on the side that its multiplier pushes against.
-        on_lower = y[y.size // 2 :] > 0
-        sides = np.concatenate([~on_lower, on_lower])
+        on_lower = y[:, y.shape[1] // 2 :] > 0
+        sides = np.hstack([~on_lower, on_lower])
 
-        def evaluate(_: Any, points: list[Array], multipliers: list[Array]) -> list[Model]:
-            results = optimiser.model.call([points[0], multipliers[0], *arguments])
-            stationarity, c, equal = (results[i].full().ravel() for i in (0, 1, 4))
-            small = y.size // 2 <= _LARGEST_DENSE
-            hessian, jacobian = (m.full() if small else _to_scipy(m) for m in results[2:4])
+        def evaluate(points: Array, multipliers: Array, last: Model | None) -> Model:
+            examples = zip(points, multipliers, *matrices, strict=True)
+            results = zip(
+                *(optimiser.model.call(list(example)) for example in examples), strict=True
+            )
+            stationarity, c, *entries, equal = (
+                np.array([m.full().ravel() for m in r]) for r in results
+            )
+            hessian, jacobian = map(Matrices, entries, optimiser.patterns)
+            if y.shape[1] // 2 <= _LARGEST_DENSE:
+                hessian, jacobian = hessian.dense(), jacobian.dense()
             equal = np.tile(equal > 0, 2)
             c[equal & ~sides] = -np.inf
-            return [Model(stationarity, hessian, c, jacobian, equal & sides)]
+            return Model(stationarity, hessian, c, jacobian, equal & sides)
 
-        def stationarity(_: Any, points: list[Array], multipliers: list[Array]) -> Any:
-            return optimiser.stationarity(points[0], multipliers[0], *arguments).full().T
-
-        (end,) = self.refine([(x, np.nan_to_num(y))], evaluate, stationarity, _TOLERANCE)
-        if isinstance(end, NotOptimal):
-            remedy = "Tighten the solver's tolerances; integer variables have no derivative"
-            end = Minimum(None, f"its solution {end}. {remedy}")
-        return self.screened(end, inputs, outputs)
-
-
-def _to_scipy(matrix: Any) -> Any:
-    from scipy import sparse
-
-    return sparse.csr_array(matrix.sparse())
+        try:
+            optimum = find_minima(x, np.nan_to_num(y), evaluate, _TOLERANCE, False)
+        except NotOptimal as reason:
+            self.require_isolated(reason)
+            why = SolveFailed(
+                f"its solution {reason}. Tighten the solver's tolerances, or start it elsewhere. "
+                "If the minimum is at a kink, as of an absolute value, write that with constraints"
+            )
+            raise NoDerivative(self.no_derivative(why), reason.examples) from None
+        return self.minima(optimum, inputs, outputs)

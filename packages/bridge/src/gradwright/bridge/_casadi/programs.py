@@ -10,7 +10,8 @@ from typing import Any
 import casadi as ca
 from torch import Tensor
 
-from . import kinds
+from . import fields, kinds
+from .checks import has_switch
 from .expressions import matrix_op
 from .integrators import has_jumps, restarted
 from .optimisers import Optimiser
@@ -26,13 +27,32 @@ def build(function: Any, on_failure: str, built: dict[int, Any]) -> Any:
         elif function.n_in() and _can_be_cut(function) and kinds.holds(function, _stands_alone):
             op = _Program(function, on_failure, built)
         else:
-            op = matrix_op(function, on_failure == "nan")
+            op = matrix_op(_reporting_failures(function), on_failure == "nan")
         built[hash(function)] = function, op  # the hash is an address, so keep the function
     return built[hash(function)][1]
 
 
+def _reporting_failures(function: Any) -> Any:
+    """Make a solver raise where it cannot be cut out, for its status cannot be read there."""
+
+    def hides_a_failure(part: Any) -> bool:
+        if part is function or not (kinds.is_root_finder(part) or kinds.is_optimiser(part)):
+            return False
+        return not any(fields.numbers(part, "ProtoFunction::error_on_fail", "?")[:1])
+
+    if not kinds.holds(function, hides_a_failure):
+        return function
+    if (strict := fields.raising_on_failure(function)) is None:
+        raise ValueError(
+            f"`{function.name()}` holds a Python callback, and a solver in a conditional, a summed "
+            "map, an SX expression or another solver. A failure of that solver could not be seen. "
+            "Call it from an MX expression, or give it to from_casadi by itself."
+        )
+    return strict
+
+
 def _stands_alone(function: Any) -> bool:
-    tests = (kinds.is_optimiser, kinds.has_inexact_adjoint, kinds.is_root_finder)
+    tests = (kinds.is_optimiser, kinds.has_inexact_adjoint, kinds.is_root_finder, has_switch)
     return any(test(function) for test in tests)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._shared import torch_private as private
-from .._shared.graph import walk
+from .._shared.graph import notes_on, walk
 from .arrays import Array, Unfit, as_array, to_view
 
 LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -165,8 +165,8 @@ _CONSTRUCTORS = ("SparseCooTensorWithDimsAndTensorsBackward0", "SparseCompressed
 def _make_constructors_differentiable(root: Any) -> None:
     """torch's sparse constructors detach the gradient, so a second derivative would be zero."""
     for node in walk([root]):
-        if node.name() in _CONSTRUCTORS and "gradwright.differentiable" not in node.metadata:
-            node.metadata["gradwright.differentiable"] = True
+        if node.name() in _CONSTRUCTORS and "gradwright.differentiable" not in notes_on(node):
+            notes_on(node)["gradwright.differentiable"] = True
             if is_matrix(matrix := private.saved(node, "result")):
                 pattern = Pattern(_stored(matrix)[0], matrix.shape, matrix.layout)
                 node.register_hook(functools.partial(_differentiable_gradient, pattern))

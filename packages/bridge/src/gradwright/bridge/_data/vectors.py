@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .arrays import Array, Group, Like, on_host, to_array, to_tensor
+from .arrays import Array, Group, Like, inexact, on_host, to_array, to_tensor
 
 
 class Space:
@@ -66,6 +66,29 @@ def as_vector(tensors: Sequence[Tensor]) -> Tensor:
     """Return what `Space.pack` does, as a differentiable tensor."""
     parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
     return torch.cat([part.reshape(-1) for part in parts])
+
+
+def as_rows(group: Group, outputs: Sequence[Tensor]) -> Tensor:
+    """`as_vector` for each example of a batch, of the tensors that belong to inexact outputs."""
+    given = next((t for t in group if t is not None), outputs[0])
+    pairs = [(t, y) for t, y in zip(group, outputs, strict=True) if inexact(y.dtype)]
+    parts = [torch.zeros_like(y, device=given.device) if t is None else t for t, y in pairs]
+    parts = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in parts]
+    return torch.cat([part[..., None].flatten(1) for part in parts], 1)
+
+
+def from_rows(rows: Array, outputs: Sequence[Tensor]) -> list[Tensor | None]:
+    """Undo `as_rows`, on the CPU and in double precision. Any further columns are left out."""
+    space = Space(
+        [(t.shape[1:], t.dtype, t.device) for t in outputs], [inexact(t.dtype) for t in outputs]
+    )
+    group: list[Tensor | None] = [None] * len(outputs)
+    for i, part in space.parts.items():
+        entries = (
+            rows[:, part].copy().view(np.complex128 if outputs[i].is_complex() else np.float64)
+        )
+        group[i] = torch.from_numpy(entries.reshape(outputs[i].shape))
+    return group
 
 
 def inner(first: Group, second: Group) -> Tensor:

@@ -1,4 +1,4 @@
-"""From a point near a constrained minimum to the minimum itself, its active set and multipliers.
+"""From points near constrained minima to the minima themselves, their active sets and multipliers.
 
 The problem is min f(x) with c(x) ≤ 0, or c(x) = 0 in the rows marked `equal`. A solver stops at a
 tolerance, where nothing tells an active constraint from a close one: under an interior-point
@@ -11,19 +11,20 @@ a start. From there Newton steps solve the local quadratic problem exactly, whic
   directions of the parameters that leave every touching row at zero;
 - all others are slack, and play no part.
 
-Matrices may be NumPy arrays or SciPy sparse arrays.
+Every array has a leading batch axis.
 """
 
-from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from .._data.arrays import Array
-from .kinks import Expansion, Stationarity, on_kinks
-from .linear import SolveFailed, Solver, factorise
+from .failure import ExampleError
+from .kkt import EPS, Kkt, curves_upwards, fit_rows
+from .matrices import Matrices
+from .system import largest, some
 
-_EPS = 1e-14  # condition numbers from 1e13 count as singular
 _TOUCH = 1e-9  # the relative size up to which a constraint or a multiplier is zero
 _NEWTON_STEPS = 20
 
@@ -32,14 +33,13 @@ class Model(NamedTuple):
     """The problem to second order, at a point x `[n]` with multipliers `[m]`."""
 
     stationarity: Array  # [n], ∇f + Jᵀ·multipliers
-    hessian: Any  # [n, n], its derivative by x
+    hessian: Matrices  # [n, n], its derivative with respect to x
     values: Array  # [m], c(x); -inf in a row that is absent
-    jacobian: Any  # [m, n]
+    jacobian: Matrices  # [m, n]
     equal: Array  # [m], bool
 
-
-class NotOptimal(Exception):
-    """The point is infeasible or not stationary. The message says which, and by how much."""
+    def take(self, examples: Array) -> "Model":
+        return Model(*(p.take(examples) if isinstance(p, Matrices) else p[examples] for p in self))  # type: ignore[arg-type]
 
 
 class Optimum(NamedTuple):
@@ -48,191 +48,163 @@ class Optimum(NamedTuple):
     working: Array  # [m], bool
     touching: Array  # [m], bool
     equal: Array
-    jacobian: Any
-    kkt: Solver | None  # of [[H, Jᵀ], [J, 0]] for the working rows; None if that is singular
-    on_kink: bool = False
-
-    def solve(self, right: Array, transposed: bool) -> Array:
-        """Solve with the Jacobian of the equations of `OptimumCall`, whose unknowns are (x, y)."""
-        assert self.kkt is not None
-        n, touched = self.x.size, self.jacobian[np.flatnonzero(self.touching)]
-        solution = right.copy()
-        rows = np.concatenate([np.arange(n), n + np.flatnonzero(self.working)])
-        if transposed:
-            solution[:n] += touched.T @ right[n:][self.touching]
-        solution[rows] = self.kkt.solve(solution[rows], False)
-        if not transposed:
-            solution[n:][self.touching] += touched @ solution[:n]
-        return solution
+    kkt: Kkt  # of the working rows
 
 
-Search = Generator[tuple[Array, Any], Model, tuple[Optimum, Expansion | None]]
+class NotOptimal(ExampleError):
+    """The point is no minimum. The message says why, and by how much."""
 
 
-def find_optima(
-    starts: Sequence[tuple[Array, Array | None]],
-    evaluate: Callable[[list[int], list[Array], list[Any]], Sequence[Model]],
-    stationarity: Stationarity | None,
-    tolerance: float,
-) -> list[Optimum | NotOptimal]:
-    """Refine each (x, multipliers or None), in step, so that a batch is evaluated together.
+class Infeasible(NotOptimal):
+    pass
 
-    `evaluate(examples, points, multipliers)` returns the models of those examples. `stationarity`
-    returns their first field alone, for the search for kinks, which None skips. `tolerance` is
-    how far x may be from the optimum, relative to its largest entry or to 1.
+
+class Saddle(NotOptimal):
+    pass
+
+
+class Unsettled(NotOptimal):
+    """Newton's method is slow only at a kink, or where the problem is flat."""
+
+
+class Degenerate(NotOptimal):
+    """The point is a minimum only if a constraint with a zero multiplier holds it."""
+
+
+# (x, multipliers, the last model, whose matrices are to be kept if they still hold) -> the model
+Evaluate = Callable[[Array, Array, Model | None], Model]
+
+
+def find_minima(
+    start: Array, multipliers: Array, evaluate: Evaluate, tolerance: float, estimate: bool
+) -> Optimum:
+    """Refine the solver's points, or raise `NotOptimal` for the examples where that fails.
+
+    `tolerance` is how far x may be from the minimum, relative to its largest entry or to 1. With
+    `estimate`, the solver gave no multipliers, and those passed here are zero.
     """
-    searches = [_search(x, multipliers, tolerance) for x, multipliers in starts]
-    pending = {i: next(search) for i, search in enumerate(searches)}
-    results: list[Any] = [None] * len(starts)
-    expansions: dict[int, Expansion] = {}
-    while pending:
-        points, multipliers = map(list, zip(*pending.values(), strict=True))
-        for i, model in zip([*pending], evaluate([*pending], points, multipliers), strict=True):
-            try:
-                with np.errstate(all="ignore"):
-                    pending[i] = searches[i].send(model)
-            except (StopIteration, NotOptimal) as end:
-                results[i], expansion = end.value if isinstance(end, StopIteration) else (end, None)
-                if expansion is not None:
-                    expansions[i] = expansion
-                del pending[i]
-    for i in on_kinks(expansions, stationarity) if stationarity else ():
-        results[i] = results[i]._replace(kkt=None, on_kink=True)
-    return results
-
-
-def _search(start: Array, multipliers: Array | None, tolerance: float) -> Search:
-    x, scale = start, max(_largest(start), 1)
-    model = yield x, multipliers
-    if not _is_finite(model):
-        raise NotOptimal("is a point where the problem or its derivatives are NaN or infinite")
+    x, scale = start, np.maximum(largest(start), 1)
+    model = evaluate(x, multipliers, None)
     _require_feasible(model, model.values, tolerance * scale / 3)
-    restated = multipliers is None  # so the solver may know a problem other than this one
-    if multipliers is None:
-        multipliers = _estimate_multipliers(model, tolerance * scale, scale)
-        model = yield x, multipliers
-    working = _guess_working_set(model, multipliers, scale)
-    settled, last = False, 0.0
-    for _ in range(_NEWTON_STEPS):
-        step, optimum = _solve_model(model, x, multipliers, working, scale)
-        if (distance := _largest(optimum.x - start)) > tolerance * scale:
-            away = f"about {distance:.1e} away" if distance < 1e3 * scale else "far away, if any"
-            raise NotOptimal(f"is not stationary: the nearest minimum is {away}")
-        if restated and x is start and _holds_an_entry(model, start, optimum):
-            return optimum._replace(kkt=None, on_kink=True), None
-        unmoved = _largest(step) <= 1e-12 * _largest(x) and (
-            _largest(optimum.multipliers - multipliers) <= 1e-9 * _largest(multipliers)
+    if (wrong := ~_is_finite(model)).any():
+        raise NotOptimal(
+            "is a point where the problem or its derivatives are NaN or infinite", wrong
         )
+    if estimate and (multipliers := _estimated_multipliers(model, tolerance, scale)).any():
+        model = evaluate(x, multipliers, model)
+    working, kkt = _guess_working_set(model, multipliers, scale), None
+    settled, last = np.zeros(len(x), bool), np.zeros(len(x))
+    for _ in range(_NEWTON_STEPS):
+        optimum = _solve_model(model, x, multipliers, working, scale, kkt)
+        step, distances = optimum.x - x, largest(optimum.x - start)
+        if (wrong := ~(distances <= tolerance * scale)).any():
+            k = np.argmax(wrong)
+            away = (
+                f"about {distances[k]:.1e} away"
+                if distances[k] < 1e3 * scale[k]
+                else "far away, if any"
+            )
+            raise NotOptimal(f"is not stationary: the nearest minimum is {away}", wrong)
+        unmoved = largest(step) <= 1e-12 * largest(x)
+        done = unmoved & (largest(optimum.multipliers - multipliers) <= 1e-9 * largest(multipliers))
         # Across a kink the matrix stays as it was too, but the steps do not shrink.
-        shrunk = _largest(step) <= 1e-2 * last + _TOUCH * scale
-        last = _largest(step)
-        if unmoved or (settled and shrunk and (working == optimum.working).all()):
-            _require_feasible(model, model.values + model.jacobian @ step, 1e-6 * scale)
-            around = Expansion(x, multipliers, model.stationarity, model.hessian, model.jacobian)
-            return optimum, around
-        previous, multipliers, working = model, optimum.multipliers, optimum.working
-        for fraction in (1, 0.5, 0.25, 0.1, 0.01, 0):  # a step may leave the domain of a log
-            if _is_finite(model := (yield x + fraction * step, multipliers)):
+        shrunk = largest(step) <= 1e-2 * last + _TOUCH * scale
+        done |= settled & shrunk & (working == optimum.working).all(1)
+        if done.all():
+            _require_feasible(model, model.values + model.jacobian.dot(step), 1e-6 * scale)
+            _require_minimum(model, optimum, scale)
+            return optimum._replace(x=np.where(unmoved[:, None], x, optimum.x))
+        previous, working, kkt = model, optimum.working, optimum.kkt
+        multipliers = np.where(done[:, None], multipliers, optimum.multipliers)
+        fractions = np.where(done | unmoved, 0, 1.0)
+        for shorter in (0.5, 0.25, 0.1, 0.01, 0, None):  # a step may leave the domain of a log
+            model = evaluate(x + fractions[:, None] * step, multipliers, previous)
+            if (finite := _is_finite(model)).all():
                 break
-        x, settled = x + fraction * step, fraction == 1 and _alike(previous, model, working)
-    return optimum._replace(kkt=None), None  # Newton is this slow only at a kink, or where flat
+            if shorter is None:
+                raise NotOptimal("is a point where the second derivatives are not finite", ~finite)
+            fractions = np.where(finite, fractions, np.minimum(fractions, shorter))
+        x, last = x + fractions[:, None] * step, np.where(done, last, largest(step))
+        settled = done | ((unmoved | (fractions == 1)) & _alike(previous, model, working))
+    raise Unsettled("is not an isolated minimum", ~done)
 
 
-def _largest(array: Any) -> float:
-    return float(np.abs(array if isinstance(array, np.ndarray) else array.data).max(initial=0))
+def _is_finite(model: Model) -> Array:
+    parts = (model.stationarity, model.hessian.row_sums, model.jacobian.row_sums)
+    return np.asarray(np.isfinite(sum(map(largest, parts)) + largest(np.maximum(model.values, 0))))
 
 
-def row_sums(matrix: Any) -> Array:
-    sums: Array = abs(matrix) @ np.ones(matrix.shape[1])
-    return sums
-
-
-def _dense(matrix: Any) -> Array:
-    return matrix if isinstance(matrix, np.ndarray) else np.asarray(matrix.toarray())
-
-
-def _is_finite(model: Model) -> bool:
-    parts = (model.stationarity, model.hessian, model.jacobian, np.maximum(model.values, 0))
-    return bool(np.isfinite(sum(map(_largest, parts))))
-
-
-def _alike(old: Model, new: Model, working: Array) -> bool:
+def _alike(old: Model, new: Model, working: Array) -> Array:
     """Tell whether a step left the matrix as it was, so that the next one ends the search."""
-    size = row_sums(new.hessian) + abs(new.jacobian).T @ working
-    change = row_sums(new.hessian - old.hessian) + abs(new.jacobian - old.jacobian).T @ working
-    return bool((change <= 1e-5 * size).all())
+    random = np.random.default_rng(0)
+    v, y = (
+        random.uniform(1, 2, old.stationarity.shape),
+        working * random.uniform(1, 2, working.shape),
+    )
+    before, after = (m.hessian.dot(v) + m.jacobian.transposed_dot(y) for m in (old, new))
+    size = new.hessian.row_sums + new.jacobian.magnitudes.transposed_dot(y)
+    return np.asarray((np.abs(after - before) <= 1e-5 * size).all(1))
 
 
-def _require_feasible(model: Model, values: Array, radius: float) -> None:
+def _require_feasible(model: Model, values: Array, radius: Array) -> None:
     violations = np.where(model.equal, np.abs(values), values)
-    excess = violations - radius * row_sums(model.jacobian) - _TOUCH
-    if (excess > 0).any():
-        i = int(np.argmax(excess))
-        kind = "an equality" if model.equal[i] else "an inequality"
-        raise NotOptimal(f"is infeasible: {kind} constraint is violated by {violations[i]:.1e}")
+    excess = np.nan_to_num(violations - radius[:, None] * model.jacobian.row_sums - _TOUCH)
+    if (wrong := some(excess > 0)).any():
+        k = np.argmax(wrong)
+        i = np.argmax(excess[k])
+        kind = "an equality" if model.equal[k, i] else "an inequality"
+        raise Infeasible(
+            f"is infeasible: {kind} constraint is violated by {violations[k, i]:.1e}", wrong
+        )
 
 
-def _holds_an_entry(model: Model, start: Array, optimum: Optimum) -> bool:
-    """Notice a bound that only the solver knows, even if it moves x by less than the tolerance.
-
-    It leaves an entry at a round number such as 0 or 0.25, off the minimum. And with that entry
-    held, the other free entries are far closer to their best values than it is to its own.
-    """
-    step, rows, size = optimum.x - start, np.flatnonzero(optimum.working), _largest(start)
-    moved = np.flatnonzero(np.abs(step) > 1e-6 * size)  # more than by rounding to single precision
-    if not moved.size or optimum.kkt is None:
-        return False
-    start = np.where(np.abs(start) > 1e-12 * size, start, 0)
-    # A listed bound that x is on explains its entry, even if the minimum is not on it.
-    met = model.jacobian[np.abs(model.values) <= 1e-6 * size * row_sums(model.jacobian)]
-    listed = met[np.count_nonzero(met, axis=1) == 1].any(0)
-    moved = moved[~listed[moved]]
-    held = [i for i in moved if np.float32(f"{start[i]:.2g}") == np.float32(start[i])]
-    if not held or len(held) + rows.size >= start.size:
-        return False
-    forces = np.zeros((len(held), start.size + rows.size))
-    forces[range(len(held)), held] = 1
-    responses = np.array([optimum.kkt.solve(force, False)[: start.size] for force in forces]).T
-    rest = step - responses @ np.linalg.lstsq(responses[held], step[held], rcond=1e-12)[0]
-    # A solver that never left a start of zeros has shown nothing of its accuracy.
-    return bool(np.delete(start, held).any()) and _largest(rest) < 1e-2 * _largest(step[held])
+def _require_minimum(model: Model, optimum: Optimum, scale: Array) -> None:
+    curvature = _curvature(model, model.jacobian.transposed_dot(optimum.multipliers), scale)
+    wrong = ~curves_upwards(model.hessian, model.jacobian, optimum.working, curvature)
+    if (held := wrong & some(optimum.touching & ~model.equal)).any():
+        raise Degenerate("is degenerate", held)
+    if wrong.any():
+        raise Saddle(
+            "is a saddle point or a maximum, and not a minimum: the objective falls along a "
+            "direction that the constraints leave free",
+            wrong,
+        )
 
 
 def _distances(model: Model) -> tuple[Array, Array]:
     """Return how far x is inside each constraint, and the norms of their gradients."""
-    norms = np.maximum(row_sums(model.jacobian), 1e-300)
-    return np.where(model.equal, 0, -model.values / norms), norms
+    norms = np.maximum(model.jacobian.row_sums, 1e-300)
+    return np.where(model.equal, 0, np.maximum(-model.values / norms, 0)), norms
 
 
-def _estimate_multipliers(model: Model, radius: float, scale: float) -> Array:
+def _estimated_multipliers(model: Model, tolerance: float, scale: Array) -> Array:
     """Fit the gradient with the nearby constraints, each the dearer the farther it is."""
     distances, norms = _distances(model)
-    near, multipliers = np.flatnonzero(distances <= radius), np.zeros(norms.size)
-    if near.size:
-        prices = np.diag(np.maximum(distances[near], 0) / scale)
-        matrix = np.vstack([_dense(model.jacobian[near]).T / norms[near], prices])
-        right = np.concatenate([-model.stationarity, np.zeros(near.size)])
-        multipliers[near] = np.linalg.lstsq(matrix, right, rcond=1e-12)[0] / norms[near]
-    return np.where(model.equal, multipliers, np.maximum(multipliers, 0))
+    prices = distances / scale[:, None]
+    near = (prices <= tolerance) & (model.jacobian.row_sums > 0)
+    found = fit_rows(model.jacobian, near, 1 / norms, prices, -model.stationarity) / norms
+    return np.where(model.equal, found, np.maximum(found, 0))
 
 
-def _curvature(model: Model, gradient: Array, scale: float) -> float:
-    return _largest(model.hessian) + _largest(gradient) / scale or 1.0
+def _curvature(model: Model, gradient: Array, scale: Array) -> Array:
+    curvature = largest(model.hessian.row_sums) + largest(gradient) / scale
+    return np.where(curvature > 0, curvature, 1)
 
 
-def _guess_working_set(model: Model, multipliers: Array, scale: float) -> Array:
+def _guess_working_set(model: Model, multipliers: Array, scale: Array) -> Array:
     """Take the rows whose multiplier outweighs their slack."""
     distances, norms = _distances(model)
-    curvature = _curvature(model, model.jacobian.T @ multipliers, scale)
-    return np.asarray(model.equal | (multipliers * norms > curvature * np.maximum(distances, 0)))
+    curvature = _curvature(model, model.jacobian.transposed_dot(multipliers), scale)
+    return np.asarray(model.equal | (multipliers * norms > curvature[:, None] * distances))
 
 
 def _independent(model: Model, working: Array) -> Array:
-    """Drop the rows that others imply, keeping equalities first and then the nearest."""
+    """Drop one example's rows that others imply, keeping equalities first and then the nearest."""
     rows = np.flatnonzero(working)
-    rows = rows[np.lexsort((_distances(model)[0][rows], ~model.equal[rows]))]
-    gradients, kept, rank = _dense(model.jacobian[rows]), np.zeros_like(working), 0
-    basis = np.zeros(gradients.shape)
+    rows = rows[np.lexsort((_distances(model)[0][0, rows], ~model.equal[0, rows]))]
+    j = model.jacobian
+    gradients = j.values[0, rows] if j.pattern is None else j.blocks[rows].toarray()
+    basis, kept, rank = np.zeros(gradients.shape), np.zeros_like(working), 0
     for row, gradient in zip(rows, gradients, strict=True):
         rest = gradient
         for _ in range(2):  # one pass of Gram-Schmidt leaves too much rounding
@@ -242,66 +214,92 @@ def _independent(model: Model, working: Array) -> Array:
     return kept
 
 
-def _factorise(model: Model, working: Array, shift: float = 0) -> Solver | None:
-    h, j, n = model.hessian, model.jacobian[np.flatnonzero(working)], model.stationarity.size
-    if isinstance(h, np.ndarray):
-        matrix = np.zeros((n + len(j),) * 2)
-        matrix[:n, :n], matrix[:n, n:], matrix[n:, :n] = h + shift * np.eye(n), j.T, j
-    else:
-        from scipy import sparse
-
-        matrix = sparse.bmat([[h + shift * sparse.identity(n), j.T], [j, None]])
-    try:
-        return factorise(matrix, _EPS)
-    except SolveFailed:
-        return None
+def _factors(model: Model, working: Array, known: Kkt | None) -> Kkt:
+    """Factor with the working rows, first dropping in place those that others imply."""
+    same = known is not None and known.hessian is model.hessian and known.jacobian is model.jacobian
+    if known is not None and same and (known.rows == working).all():
+        return known
+    kkt = Kkt(model.hessian, model.jacobian, working)
+    for i in np.flatnonzero(kkt.singular):
+        working[i] = _independent(model.take(np.array([i])), working[i])
+    return kkt if (kkt.rows == working).all() else Kkt(model.hessian, model.jacobian, working)
 
 
 def _solve_model(
-    model: Model, x: Array, multipliers: Array, working: Array, scale: float
-) -> tuple[Array, Optimum]:
-    """Return the step to the minimum of the model, by changing one working row at a time."""
-    h, c, j, equal, n = model.hessian, model.values, model.jacobian, model.equal, x.size
-    gradient, norms = model.stationarity - j.T @ multipliers, row_sums(j)
-    working, needed, hopeless = working.copy(), np.zeros_like(working), np.zeros_like(working)
-    for _ in range(50 + 3 * min(c.size, 300)):
-        if (kkt := _factorise(model, working)) is None:
-            working = _independent(model, working)
-            kkt = _factorise(model, working)
-        # Along a flat direction a little curvature gives a long step, which finds the next row.
-        solver = kkt or _factorise(model, working, 1e-7 * _curvature(model, gradient, scale))
-        if solver is None:
-            break
-        solution = solver.solve(np.concatenate([-gradient, -c[working]]), False)
-        step, multipliers = solution[:n], np.zeros(c.size)
-        multipliers[working] = solution[n:]
-        after, size = c + j @ step, max(_largest(x), _largest(x + step))
-        zero = norms * (_TOUCH * size + _EPS)
-        if (violated := (after > zero) & ~(working | equal | hopeless)).any():
-            i = int(np.argmin(np.where(violated, np.maximum(-c, 0) / (after - c + 1e-300), np.inf)))
-            hopeless[i] = not _make_room(model, solver, working, multipliers, i)
-            working[i] = needed[i] = not hopeless[i]
-            continue
-        # A multiplier is zero if it is negligible in the stationarity of every variable.
-        forces = abs(h) @ np.abs(x + step) + np.abs(gradient) + abs(j).T @ np.abs(multipliers)
-        noise = _TOUCH * forces + _EPS * (row_sums(h) + _largest(forces)) + 1e-300
-        strength = multipliers * (abs(j) @ (1 / noise))
-        # A row that had to be put back stays, unless its multiplier is clearly negative.
-        if (idle := working & ~equal & (strength <= np.where(needed, -1, 1))).any():
-            working[np.argmin(np.where(idle, strength, np.inf))] = False
-            continue
-        touching = ~working & (equal | (after >= -zero))
-        return step, Optimum(x + step, multipliers, working, touching, equal, j, kkt)
-    raise NotOptimal("is not stationary: no multipliers fit its constraints")
+    model: Model, x: Array, multipliers: Array, working: Array, scale: Array, kkt: Kkt | None
+) -> Optimum:
+    """Find the minima of the models, by changing one working row of each at a time."""
+    gradient = model.stationarity - model.jacobian.transposed_dot(multipliers)
+    state = _Rows(working.copy(), *np.zeros((3, *working.shape), bool))
+    step, multipliers, left = np.zeros(x.shape), np.zeros(working.shape), np.arange(len(x))
+    for _ in range(50 + 3 * min(working.shape[1], 300)):
+        part, rows = model.take(left), _Rows(*(flags[left] for flags in state))
+        solver = kkt = _factors(part, rows.working, kkt)
+        if kkt.singular.any():
+            # Along a flat direction a little curvature gives a long step, which finds the next row.
+            shift = 1e-7 * _curvature(part, gradient[left], scale[left]) * kkt.singular
+            solver = Kkt(part.hessian, part.jacobian, rows.working, shift)
+            if solver.singular.any():
+                left = left[solver.singular]
+                break
+        solution = solver.solve(
+            np.hstack([-gradient[left], np.where(rows.working, -part.values, 0)])
+        )
+        step[left], multipliers[left] = np.split(solution, [x.shape[1]], 1)
+        changed = _change_a_row(part, rows, solver, x[left], gradient[left], solution)
+        for flags, new in zip(state, rows, strict=True):
+            flags[left] = new
+        if not (left := left[changed]).size:
+            kkt = _factors(model, state.working, kkt)
+            return Optimum(x + step, multipliers, state.working, state.touching, model.equal, kkt)
+    wrong = np.isin(np.arange(len(x)), left)
+    raise NotOptimal("is not stationary: no multipliers fit its constraints", wrong)
 
 
-def _make_room(model: Model, kkt: Solver, working: Array, multipliers: Array, i: int) -> bool:
-    """If the working rows imply row i, drop the one it replaces. Tell whether it can join them."""
-    rows, row = np.flatnonzero(working), _dense(model.jacobian[[i]])[0]
-    weights = kkt.solve(np.concatenate([row, np.zeros(rows.size)]), False)[row.size :]
-    if _largest(row - model.jacobian[rows].T @ weights) > 1e-7 * _largest(row):
-        return True
-    replaceable = ~model.equal[rows] & (weights > _TOUCH * _largest(weights))
-    if replaceable.any():
-        working[rows[np.argmin(np.where(replaceable, multipliers[rows] / weights, np.inf))]] = False
-    return bool(replaceable.any())
+class _Rows(NamedTuple):
+    working: Array
+    touching: Array
+    needed: Array  # those that had to be put back
+    hopeless: Array  # those that are violated, and cannot join the working rows
+
+
+def _change_a_row(
+    model: Model, rows: _Rows, kkt: Kkt, x: Array, gradient: Array, solution: Array
+) -> Array:
+    """Add each example's first violated row, or else drop its idlest. Tell which have changed."""
+    h, c, j, equal = model.hessian, model.values, model.jacobian, model.equal
+    step, multipliers = np.split(solution, [x.shape[1]], 1)
+    after, size = c + j.dot(step), np.maximum(largest(x), largest(x + step))
+    zero = j.row_sums * (_TOUCH * size[:, None] + EPS)
+    rows.touching[:] = ~rows.working & (equal | (after >= -zero))
+    violated = (after > zero) & ~(rows.working | equal | rows.hopeless)
+    # A multiplier is zero if it is negligible in the stationarity of every variable.
+    forces = h.magnitudes.dot(np.abs(x + step)) + np.abs(gradient)
+    forces += j.magnitudes.transposed_dot(np.abs(multipliers))
+    noise = _TOUCH * forces + EPS * (h.row_sums + largest(forces)[:, None]) + 1e-300
+    strength = multipliers * j.magnitudes.dot(1 / noise)
+    # A row that had to be put back stays, unless its multiplier is clearly negative.
+    idle = rows.working & ~equal & (strength <= np.where(rows.needed, -1, 1))
+    idle &= ~some(violated)[:, None]
+    if violated.any():
+        joining = _least(np.maximum(-c, 0) / (after - c + 1e-300), violated)
+        # If the working rows imply the new one, it replaces one of them.
+        row = j.transposed_dot(joining.astype(float))
+        weights = kkt.solve(np.hstack([row, np.zeros(c.shape)]))[:, x.shape[1] :]
+        implied = (largest(row - j.transposed_dot(weights)) <= 1e-7 * largest(row))[:, None]
+        replaceable = (
+            implied & rows.working & ~equal & (weights > _TOUCH * largest(weights)[:, None])
+        )
+        hopeless = joining & implied & ~some(replaceable)[:, None]
+        rows.hopeless[hopeless] = True
+        rows.working[_least(multipliers / weights, replaceable)] = False
+        rows.working[joining & ~hopeless] = rows.needed[joining & ~hopeless] = True
+    if idle.any():
+        rows.working[_least(strength, idle)] = False
+    return np.asarray(some(violated | idle))
+
+
+def _least(values: Array, among: Array) -> Array:
+    """Return a mask of each example's least value among some, if it has any."""
+    best = np.argmin(np.where(among, np.nan_to_num(values), np.inf), 1)
+    return np.asarray(among & (np.arange(among.shape[1]) == best[:, None]))

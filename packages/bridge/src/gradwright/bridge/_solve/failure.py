@@ -15,11 +15,19 @@ from .._shared.nests import is_tensor
 BUGS = (TypeError, NameError, AttributeError, ImportError, LookupError)  # never a failed example
 
 
-class SolveFailed(Exception):
+class ExampleError(Exception):
+    """An error that concerns some examples of a batch: a mask of them, or None if not known."""
+
+    def __init__(self, message: str, examples: Any = None) -> None:
+        super().__init__(message)
+        self.examples = examples
+
+
+class SolveFailed(ExampleError):
     """A linear system has no reliable solution. The message says why, of its matrix."""
 
 
-class NoSolution(RuntimeError):
+class NoSolution(ExampleError, RuntimeError):
     """The solver failed, or what it returned is not a solution."""
 
     def at(self, index: Shape) -> "NoSolution":
@@ -33,6 +41,10 @@ class NoSolution(RuntimeError):
             else f"{said} That was{where[4:]}."
         )
         return NoSolution(f'{said} With on_failure="nan" the other examples would be kept.')
+
+
+class NoDerivative(NoSolution):
+    """The solution may well be right, but it has no derivative."""
 
 
 def require_choice(on_failure: Any) -> None:

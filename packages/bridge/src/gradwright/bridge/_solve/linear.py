@@ -1,69 +1,135 @@
-"""Linear solvers: dense, sparse, and for a matrix that is known only through its products."""
+"""Solving with a batch of matrices: by their inverses, or through their products alone."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from .._data.arrays import Array
-from .failure import SolveFailed as SolveFailed
-from .lu import SparseFactors, require_regular
+from .failure import SolveFailed
+from .system import largest, some
 
 Product = Callable[[Array], Array]
 KRYLOV_METHODS = ("cg", "minres", "bicgstab", "gmres")
 _RESTART = 50
 _REFINEMENTS = 12
+NOT_FINITE = "has entries that are NaN or infinite"
+SINGULAR = (
+    "is singular, so the solution is not locally unique, or is a multiple root. Add the equations "
+    "that pin it down, or regularise the problem"
+)
 
 
 class Solver(Protocol):
     def solve(self, right: Array, transposed: bool) -> Array:
-        """Return A⁻¹·right, or with the (conjugate) transpose of A."""
+        """Return a solution for each right-hand side, `[batch, n]`, or raise `SolveFailed`.
+
+        A singular matrix is no obstacle if the right-hand side is in its range.
+        """
+
+    def require_regular(self) -> None:
+        """Raise `SolveFailed` if a matrix is singular."""
+
+    def left_null_vectors(self) -> Array | None:
+        """Return a random w with wᵀA = 0 for each example, or None if none is known."""
 
 
-def factorise(matrix: Any, eps: float) -> Solver:
-    return (DenseSolver if isinstance(matrix, np.ndarray) else SparseFactors)(matrix, eps)
-
-
-def _require_finite(entries: Array) -> None:
-    if not np.isfinite(entries).all():
-        raise SolveFailed("has entries that are NaN or infinite")
+def solve_where_possible(solver: Solver, right: Array) -> tuple[Array, str]:
+    """Return the solutions, with NaN for each that fails, and the reason for that."""
+    failed, reason = some(~np.isfinite(right)), ""
+    while not failed.all():
+        try:
+            found = solver.solve(np.where(failed[:, None], 0, right), False)
+            return np.where(failed[:, None], np.nan, found), reason
+        except SolveFailed as failure:
+            known = failure.examples is not None and (failure.examples & ~failed).any()
+            failed, reason = failed | (failure.examples if known else True), str(failure)
+    return right * np.nan, reason
 
 
 class DenseSolver:
-    """Inverts the matrix once, for any number of right-hand sides."""
+    """Inverts each matrix once. A singular one gets its pseudo-inverse.
 
-    def __init__(self, matrix: Array, eps: float) -> None:
-        _require_finite(matrix)
+    `slack` is the share of a right-hand side that may lie outside the range, as rounding.
+    """
+
+    def __init__(self, matrices: Array, eps: float, slack: float = 1e-7) -> None:
+        self.broken, self.slack = np.asarray(~np.isfinite(matrices).all((1, 2))), slack
+        if self.broken.any():
+            matrices = np.where(self.broken[:, None, None], np.eye(matrices.shape[1]), matrices)
         # Equilibrate, so that the units of the equations and unknowns do not look like singularity.
-        rows = _largest(matrix, axis=1)
-        columns = _largest(matrix / rows, axis=0)
-        matrix = matrix / rows / columns
-        try:
-            inverse = np.linalg.inv(matrix)
-            condition = (
-                float(np.linalg.norm(matrix, 1) * np.linalg.norm(inverse, 1)) if matrix.size else 1
-            )
-        except np.linalg.LinAlgError:
-            condition = np.inf
-        require_regular(condition, eps)
-        self.inverse: Array = inverse / columns.T / rows.T
+        sizes = np.abs(matrices)
+        self.rows = _or_one(sizes.max(2, initial=0))
+        sizes /= self.rows[:, :, None]
+        self.columns = _or_one(sizes.max(1, initial=0))
+        self.scaled = matrices / self.rows[:, :, None]
+        self.scaled /= self.columns[:, None]
+        inverse, zero_pivots = torch.linalg.inv_ex(torch.from_numpy(self.scaled))
+        self.inverse: Array = inverse.numpy()
+        self.limit = min(0.1 / eps, 3e13)  # the condition number from which a matrix is singular
+        with np.errstate(all="ignore"):
+            norms = largest(sizes.sum(1) / self.columns)
+            self.condition = norms * largest(np.abs(self.inverse).sum(1))
+        self.singular: Array = (zero_pivots.numpy() > 0) | ~(self.condition < self.limit)
+        self.inverse[self.singular] = 0
+        self.scaled = self.scaled[self.singular]
+        self._null_spaces: dict[int, tuple[Array, Array]] | None = None
+
+    def null_spaces(self) -> dict[int, tuple[Array, Array]]:
+        """Return the left and right ones of each singular matrix, and set its pseudo-inverse."""
+        if self._null_spaces is None:
+            found = {}
+            for i, matrix in zip(np.flatnonzero(self.singular), self.scaled, strict=True):
+                u, s, vt = np.linalg.svd(matrix)
+                rank = min(np.count_nonzero(s * self.limit > 3 * s[0]), len(s) - 1)
+                self.inverse[i] = (vt[:rank].T / s[:rank]) @ u[:, :rank].T
+                found[int(i)] = u[:, rank:].T, vt[rank:]
+            self._null_spaces = found
+        return self._null_spaces
 
     def solve(self, right: Array, transposed: bool) -> Array:
-        solution: Array = (self.inverse.T if transposed else self.inverse) @ right
-        return solution
+        if (broken := self.broken & some(right)).any():
+            raise SolveFailed(NOT_FINITE, broken)
+        right = right / (self.columns if transposed else self.rows)
+        outside = np.zeros(len(right), bool)
+        for i, spaces in self.null_spaces().items():
+            outside[i] = (
+                np.abs(spaces[transposed] @ right[i]).max() > self.slack * np.abs(right[i]).max()
+            )
+        if outside.any():
+            raise SolveFailed(SINGULAR, outside)
+        inverse = self.inverse.swapaxes(1, 2) if transposed else self.inverse
+        solution: Array = (inverse @ right[:, :, None])[:, :, 0]
+        return solution / (self.rows if transposed else self.columns)
+
+    def require_regular(self) -> None:
+        if self.singular.any():
+            raise SolveFailed(SINGULAR, self.singular)
+
+    def left_null_vectors(self) -> Array | None:
+        if not self.singular.any():
+            return None
+        vectors, random = np.zeros(self.rows.shape), np.random.default_rng(0)
+        for i, (left, _) in self.null_spaces().items():
+            vectors[i] = random.uniform(1, 2, len(left)) @ left / self.rows[i]
+        return vectors
 
 
-def _largest(matrix: Array, axis: int) -> Array:
-    largest = np.abs(matrix).max(axis=axis, keepdims=True, initial=0)
-    return np.where(largest > 0, largest, 1)
+def _or_one(sizes: Array) -> Array:
+    return np.where(sizes > 0, sizes, 1)
 
 
 class KrylovSolver:
-    """Never forms the matrix. A solution counts only if its true residual is small."""
+    """Solves the batch as one block-diagonal system. A solution counts by its true residual.
+
+    With `dense`, it makes that solver and hands over to it once it has spent about as many products
+    as forming the matrices takes, or when a solve fails.
+    """
 
     def __init__(
         self,
-        size: int,
+        shape: tuple[int, ...],
         product: Product,
         transposed_product: Product,
         eps: float,
@@ -72,75 +138,110 @@ class KrylovSolver:
         tolerance: float | None,
         max_iterations: int,
         preconditioner: Any,
+        dense: Callable[[], DenseSolver] | None,
     ) -> None:
-        try:
-            from scipy.sparse import linalg
-        except ImportError as error:
-            raise ImportError(
-                f"A matrix-free solve for {size} unknowns needs SciPy: install "
-                'gradwright-bridge[scipy], or pass linear_solver="dense".'
-            ) from error
-        self.linalg = linalg
+        from scipy.sparse import linalg
+
+        self.shape, self.make_dense = shape, dense
+        self.dense: DenseSolver | None = None
         self.tolerance = eps ** (2 / 3) if tolerance is None else tolerance
-        self.max_iterations = max_iterations
+        self.max_iterations = min(max_iterations, shape[1] // 2) if dense else max_iterations
+        self.spent = 0  # products
         self.preconditioner = preconditioner
         if preconditioner is not None:
             self.preconditioner = linalg.aslinearoperator(preconditioner)
-        u, v = np.random.default_rng(0).standard_normal((2, size))
+        u, v = np.random.default_rng(0).standard_normal((2, *shape))
         au, av = transposed_product(u), transposed_product(v)
-        _require_finite(au)
-        self.rounding = 10 * eps * np.linalg.norm(au) / np.linalg.norm(u)
-        self.products = {False: product, True: transposed_product}
+        self.broken = ~np.isfinite(au).all(1)
+        au, av = np.nan_to_num(au, posinf=0, neginf=0), np.nan_to_num(av, posinf=0, neginf=0)
+        self.norms = np.linalg.norm(au, axis=1) / np.linalg.norm(u, axis=1)  # roughly those of A
+        self.eps, self.products = eps, {False: product, True: transposed_product}
         self.probe: Array | None = u
         self.methods = [method]
         if method == "krylov":
             # Only the choice of method rests on this test, never the correctness of the result.
-            symmetric = abs(v @ au - u @ av) <= 1e3 * eps * np.linalg.norm(au)
-            self.methods = ["cg", "gmres"] if symmetric else ["bicgstab", "gmres"]
+            symmetric = abs(np.vdot(v, au) - np.vdot(u, av)) <= 1e3 * eps * np.linalg.norm(au)
+            self.methods = ["cg" if symmetric else "bicgstab", *([] if dense else ["gmres"])]
+
+    def require_regular(self) -> None:
+        if self.probe is not None:  # a random right-hand side is outside the range of a singular A
+            self.solve(self.probe, True)
+            self.probe = None
+
+    def left_null_vectors(self) -> Array | None:
+        return None if self.dense is None else self.dense.left_null_vectors()
 
     def solve(self, right: Array, transposed: bool) -> Array:
-        scale = float(np.linalg.norm(right))
-        if scale == 0 or not np.isfinite(scale):
-            return right * scale  # NaN must reach the gradient, where a GradScaler looks for it
-        if not transposed and self.probe is not None:
-            # A tangent's right-hand side is consistent even if A is singular. A random one is not.
-            self._iterate(self.probe, True)
-            self.probe = None
-        return self._iterate(right, transposed)
+        if self.dense is None and not (self.make_dense and self.spent > self.shape[1]):
+            try:
+                return self._solve(right, transposed)
+            except (SolveFailed, RuntimeError):
+                if self.make_dense is None:
+                    raise
+        assert self.make_dense is not None
+        self.dense = self.dense or self.make_dense()
+        return self.dense.solve(right, transposed)
 
-    def _iterate(self, right: Array, transposed: bool) -> Array:
-        scale = float(np.linalg.norm(right))
-        right, product, best = right / scale, self.products[transposed], np.inf
-        shape = (right.size, right.size)
-        adjoint = self.products[not transposed]
-        matrix = self.linalg.LinearOperator(shape, product, adjoint, dtype=np.float64)
+    def _solve(self, right: Array, transposed: bool) -> Array:
+        scales = np.linalg.norm(right, axis=1)
+        left = (scales > 0) & np.isfinite(scales)
+        if (left & self.broken).any():
+            raise SolveFailed(NOT_FINITE, left & self.broken)
+        units = np.where(left[:, None], right, 0) / np.where(left, scales, 1)[:, None]
+        solution, residuals = np.zeros(self.shape), np.ones(len(right))
+        alone = left.sum() > 1 and not self.make_dense  # one example may hold up the others
+        for group in (left.copy(), *(np.eye(len(left), dtype=bool) if alone else ())):
+            for method in self.methods:
+                if (chosen := group & left).any():
+                    found, rest = self._iterate(method, units * chosen[:, None], transposed)
+                    residuals = np.where(chosen, np.fmin(residuals, rest), residuals)
+                    solved = chosen & self._is_small(rest, found)
+                    solution[solved], left = found[solved], left & ~solved
+        if left.any():
+            raise SolveFailed(
+                f"could not be solved with: {' and '.join(map(str, self.methods))} did not "
+                f"converge in {self.max_iterations} iterations (relative residual "
+                f"{residuals[left].max():.1e}, wanted {self.tolerance:.1e}). Unless it is "
+                "singular, give a `preconditioner`, raise `max_iterations` or `linear_tolerance`, "
+                'or pass linear_solver="dense"',
+                left,
+            )
+        with np.errstate(invalid="ignore"):  # NaN must reach the gradient, for a GradScaler
+            return np.asarray(solution * scales[:, None])
+
+    def _iterate(self, method: Any, right: Array, transposed: bool) -> tuple[Array, Array]:
+        """Return the solutions for right-hand sides of norm 1 or 0, and their residuals' norms."""
+        from scipy.sparse import linalg
+
+        def times(flag: bool) -> Product:
+            def product(v: Array) -> Array:
+                self.spent += 1
+                found = self.products[flag](v.reshape(self.shape))
+                found[self.broken] = 0
+                return found.ravel()
+
+            return product
+
+        shape, b = (right.size, right.size), right.ravel()
+        matrix = linalg.LinearOperator(shape, times(transposed), times(not transposed), dtype=float)
         inverse = self.preconditioner
-        if inverse is not None and transposed:
-            inverse = inverse.T
-        for method in self.methods:
+        options = {"maxiter": self.max_iterations, "rtol": self.tolerance / np.linalg.norm(b)}
+        options["M"] = inverse.T if inverse is not None and transposed else inverse
+        if method == "gmres":  # counts restarts, not iterations
+            restart = min(_RESTART, self.max_iterations)
+            options.update(restart=restart, maxiter=self.max_iterations // restart)
+        elif method == "minres":  # its tolerance is relative to ‖A‖‖x‖, which is laxer
+            options["rtol"] *= 1e-4
+        with np.errstate(all="ignore"):
             if callable(method):
-                return np.asarray(self._by_user(method, matrix, right, transposed) * scale)
-            options = {"maxiter": self.max_iterations, "rtol": self.tolerance, "M": inverse}
-            if method == "gmres":  # counts restarts, not iterations
-                restart = min(_RESTART, self.max_iterations)
-                options.update(restart=restart, maxiter=self.max_iterations // restart)
-            elif method == "minres":  # its tolerance is relative to ‖A‖‖x‖, which is laxer
-                options.update(rtol=self.tolerance * 1e-4)
-            with np.errstate(all="ignore"):
-                solution, _ = getattr(self.linalg, method)(matrix, right, **options)
-                residual = float(np.linalg.norm(product(solution) - right))
-                if self._is_small(residual, solution):
-                    return np.asarray(solution * scale)
-            best = min(best, residual)
-        raise SolveFailed(
-            f"could not be solved with: {' and '.join(map(str, self.methods))} did not converge in "
-            f"{self.max_iterations} iterations (relative residual {best:.1e}, wanted "
-            f"{self.tolerance:.1e}). Unless it is singular, give a `preconditioner`, raise "
-            '`max_iterations` or `linear_tolerance`, or pass linear_solver="dense"'
-        )
+                solution = self._by_user(method, matrix, b, transposed)
+            else:
+                solution, _ = getattr(linalg, method)(matrix, b, **options)
+            rest = (matrix @ solution - b).reshape(self.shape)
+            return solution.reshape(self.shape), np.linalg.norm(rest, axis=1)
 
     def _by_user(self, solve: Any, matrix: Any, right: Array, transposed: bool) -> Array:
-        """Call the user's solver, and again on what it left over until that is small."""
+        """Call the user's solver for one example, and again on what it left until that is small."""
         solution, rest = np.zeros(right.size), right
         for _ in range(_REFINEMENTS):
             size = np.linalg.norm(rest)
@@ -153,8 +254,8 @@ class KrylovSolver:
                 )
             solution = solution + size * found.reshape(-1)
             rest = right - matrix @ solution
-            residual = float(np.linalg.norm(rest))
-            if self._is_small(residual, solution):
+            residual = np.linalg.norm(rest)
+            if self._is_small(np.array([residual]), solution[None]).all():
                 return np.asarray(solution)
             if not residual < size / 2:
                 break
@@ -164,6 +265,7 @@ class KrylovSolver:
             "given, which in reverse mode is the transpose; or raise `linear_tolerance`"
         )
 
-    def _is_small(self, residual: float, solution: Array) -> bool:
-        attainable = min(self.rounding * np.linalg.norm(solution), 1e-3)
-        return bool(residual <= 10 * self.tolerance + attainable)
+    def _is_small(self, residuals: Array, solutions: Array) -> Array:
+        with np.errstate(all="ignore"):
+            rounding = 10 * self.eps * self.norms * np.linalg.norm(solutions, axis=1)
+        return np.asarray(residuals <= 10 * self.tolerance + np.minimum(rounding, 1e-3))

@@ -138,7 +138,7 @@ class SparseFactors:
             # NaN must reach the gradient, where a GradScaler looks for it.
             error = np.where(np.isfinite(right).all(0), errors, 0).max()
             if error <= _BACKWARD_ERROR:
-                return solution
+                return np.asarray(solution)
             if not error < before / 2:
                 break
             before = error

@@ -16,192 +16,155 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd.kernels import Layout, Point, Request
-from .._data.arrays import Array, Group, Shape, inexact, on_host
-from .active_set import NotOptimal, Optimum, find_optima, row_sums
-from .failure import NoSolution
-from .linear import SolveFailed, Solver
-from .solution import Solution, SolutionCall, first_inexact, output_space
-from .system import Equations, System, doubles
+from .._autograd.kernels import Request
+from .._data.arrays import Array, Group
+from .active_set import Degenerate, NotOptimal, Optimum, Unsettled
+from .failure import NoDerivative, SolveFailed
+from .kkt import Kkt
+from .solution import SolutionCall, Solutions, first_inexact
+from .system import Equations, System, largest
 
+_LARGEST_SINGULAR = 3000  # unknowns for which a sparse singular matrix is made dense
 _NOT_UNIQUE = (
     "the minimum is not unique, or has no curvature in some direction that the constraints leave "
     "free. Add a small strictly convex term to the objective. If the minimum is at a kink, as of "
     "an absolute value or a maximum, write that with constraints"
 )
-_NOT_SMOOTH = (
-    "the minimum is at a kink of the objective or of a constraint, as of an absolute value at zero "
-    "or a maximum at a tie. Write that with constraints: t in place of |x|, with x ≤ t and -x ≤ t. "
-    "Or it is on a bound that only the solver knows, which belongs among the constraints"
-)
-_KINK = (
+_DEGENERATE = (
     "the solution is degenerate. A constraint is active with a zero multiplier, or active "
     "constraints are linearly dependent, so the two one-sided derivatives differ. Move the "
     "parameters off this point, remove the redundant constraint, or detach what it depends on"
 )
 
 
-class Minimum(Solution):
-    """A solution with its active set; or, if it has no derivative at all, with the reason."""
+class _Solver:
+    """Solves with the Jacobian of the equations above."""
 
-    def __init__(self, optimum: Optimum | None, obstacle: str = "") -> None:
-        parts = [np.zeros(0)] if optimum is None else [optimum.x, optimum.multipliers]
-        super().__init__(np.concatenate(parts))
-        self.optimum: Any = optimum
-        if optimum is not None and optimum.kkt is None:
-            obstacle = _NOT_SMOOTH if optimum.on_kink else _NOT_UNIQUE
-        self.obstacle = obstacle
+    def __init__(self, optimum: Optimum) -> None:
+        self.optimum, self.kkt, self.n = optimum, optimum.kkt, optimum.x.shape[1]
+
+    def solve(self, right: Array, transposed: bool) -> Array:
+        n, j, touching = self.n, self.kkt.jacobian, self.optimum.touching
+        right = right.copy()
+        if transposed and touching.any():
+            right[:, :n] += j.transposed_dot(right[:, n:] * touching)
+        try:
+            solution = self.kkt.solve(right)
+        except SolveFailed as failure:
+            raise SolveFailed(_NOT_UNIQUE, failure.examples) from None
+        if not transposed and touching.any():
+            right[:, n:] += j.dot(solution[:, :n]) * touching
+        solution[:, n:] = np.where(self.optimum.working, solution[:, n:], right[:, n:])
+        return solution
+
+    def require_regular(self) -> None:
+        if self.kkt.singular.any():
+            raise SolveFailed(_NOT_UNIQUE, self.kkt.singular)
+
+    def left_null_vectors(self) -> Array | None:
+        return self.kkt.null_vectors()
+
+    def adjoint_of(self, rows: Array) -> Array:
+        """Return the adjoint of a random combination of the values of some touching rows."""
+        norms = self.kkt.jacobian.row_sums
+        weights = np.random.default_rng(0).uniform(1, 2, rows.shape) / np.where(norms > 0, norms, 1)
+        return self.solve(np.hstack([np.zeros(self.optimum.x.shape), weights * rows]), True)
+
+    def free_rows(self) -> Array:
+        """Return the touching rows whose gradient is no combination of the working rows'."""
+        touching, j = self.optimum.touching, self.kkt.jacobian
+        # Such a row, unlike the others, changes along a random direction that those leave free.
+        forces = np.random.default_rng(0).uniform(1, 2, self.optimum.x.shape)
+        kkt = self.kkt
+        if kkt.singular.any():
+            kkt = Kkt(kkt.hessian, j, kkt.rows, 1 + largest(kkt.hessian.row_sums))
+        way = kkt.solve(np.hstack([forces, np.zeros(touching.shape)]))[:, : self.n]
+        reach = largest(way) + 1e-4 / (largest(kkt.hessian.row_sums) + 1e-300)
+        return np.asarray(touching & (np.abs(j.dot(way)) > 1e-7 * j.row_sums * reach[:, None]))
 
 
 class OptimumCall(SolutionCall):
-    """A subclass gives `conditions` and `examine_all`. Both work on a batch, `[batch, ...]`."""
+    """A subclass gives `optimality` and `accept`."""
 
     subject = "problem"
+    kinks = ""  # the ops of the problem that have one somewhere
 
-    def conditions(
-        self, x: Tensor, multipliers: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    def optimality(
+        self, x: Tensor, multipliers: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Return ∇f + Jᵀ·multipliers, `[batch, n]`, and c, `[batch, m]`."""
         raise NotImplementedError
 
-    def refine(self, starts: Any, evaluate: Any, stationarity: Any, tolerance: float) -> list[Any]:
-        """Return a `Minimum` or a `NotOptimal` for each start; see `find_optima`."""
-        found = find_optima(
-            starts, evaluate, stationarity if self.differentiable else None, tolerance
-        )
-        return [end if isinstance(end, NotOptimal) else Minimum(end) for end in found]
+    def minima(self, optimum: Optimum, inputs: Sequence[Tensor], outputs: Any) -> Solutions:
+        kkt, point = optimum.kkt, np.hstack([optimum.x, optimum.multipliers])
+        if kkt.singular.any():
+            if kkt.dense is None and point.shape[1] > _LARGEST_SINGULAR:
+                raise NoDerivative(self.no_derivative(SolveFailed(_NOT_UNIQUE)), kkt.singular)
+            slack = max(1e-7, 8 * torch.finfo(first_inexact(outputs).dtype).eps)
+            kkt = Kkt(kkt.hessian.dense(), kkt.jacobian.dense(), kkt.rows, slack=slack)
+        system = self.linearise(self._equations(optimum, outputs), point, inputs, outputs)
+        return Solutions(system, outputs, _Solver(optimum._replace(kkt=kkt)))
 
-    def screened(self, minimum: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
-        """With `on_failure="nan"`, fail an example at once if its derivative would raise."""
-        if not (self.lenient and self.differentiable and isinstance(minimum, Minimum)):
-            return minimum
-        if minimum.obstacle:
-            return NoSolution(minimum.obstacle)
-        optimum = minimum.optimum
-        if optimum.touching.any():
-            like = first_inexact(outputs)
-            system = System(self.equations(minimum, outputs), minimum.point, inputs, like)
-            # A row that the working rows imply may well stay at zero for what is differentiated.
-            free = [i for i in np.flatnonzero(optimum.touching) if not _is_implied(optimum, i)]
-            if free and _leaves_zero(optimum, system, [inexact(t.dtype) for t in inputs], free):
-                return NoSolution(_KINK)
-        return minimum
+    def require_isolated(self, reason: NotOptimal) -> None:
+        """Raise `NoDerivative` if `find_minima` gave up on points that may well be minima."""
+        if isinstance(reason, (Unsettled, Degenerate)):
+            why = _NOT_UNIQUE if isinstance(reason, Unsettled) else _DEGENERATE
+            raise NoDerivative(self.no_derivative(SolveFailed(why)), reason.examples)
 
-    def batch_equations(self, minima: Sequence[Minimum], outputs: Sequence[Tensor]) -> Equations:
-        n = minima[0].optimum.x.size
-        masks = np.array([(m.optimum.working, m.optimum.touching) for m in minima])
+    def equations(self, solutions: Solutions) -> Equations:
+        return self._equations(solutions.solver.optimum, solutions.outputs)
+
+    def _equations(self, optimum: Optimum, outputs: Sequence[Tensor]) -> Equations:
+        n, masks = optimum.x.shape[1], np.array([optimum.working, optimum.touching])
 
         def equations(z: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-            working, touching = torch.from_numpy(masks).to(z.device).unbind(1)
+            working, touching = torch.from_numpy(masks).to(z.device)
             y = z[:, n:]
-            stationarity, c = self.conditions(z[:, :n], y * working, inputs, outputs)
+            stationarity, c = self.optimality(z[:, :n], y * working, inputs, outputs)
             return torch.cat([stationarity, c.where(working, y - c.where(touching, 0))], 1)
 
         return equations
 
-    def equations(self, solution: Any, outputs: Sequence[Tensor]) -> Equations:
-        batched = self.batch_equations([solution], [t.detach()[None] for t in outputs])
-        return lambda z, inputs: batched(z[None], [t[None] for t in inputs])[0]
-
-    def prepare(self, state: Any, inputs: Any, outputs: Any, order: int) -> tuple[System, Solver]:
-        if state.saved.obstacle:
-            raise SolveFailed(state.saved.obstacle)
-        return super().prepare(state, inputs, outputs, order)
-
-    def solver_of(self, solution: Any, system: System) -> Solver:
-        optimum: Optimum = solution.optimum
-        return optimum
-
     def no_derivative(self, failure: SolveFailed) -> str:
-        return f"The derivative of `{self.name}` does not exist here: {failure}."
+        suspects = f" There is a kink in {self.kinks}." if self.kinks else ""
+        return f"The derivative of `{self.name}` does not exist here: {failure}.{suspects}"
 
-    def tangent(self, solution: Any, system: System, solver: Solver, tangents: Group) -> Array:
-        optimum, right = solution.optimum, -system.push(tangents)
-        change, n = solver.solve(right, False), optimum.x.size
-        if optimum.touching.any():
-            reach = 1e-8 * np.abs(change[:n]).max() + 1e-12 * np.abs(change).max()
-            noise = reach * row_sums(optimum.jacobian) + 1e-8 * np.abs(right[n:])
-            if (np.abs(change[n:]) > noise)[optimum.touching].any():
-                raise SolveFailed(_KINK)
+    def why_conditions(self, solutions: Solutions) -> str:
+        return _NOT_UNIQUE if solutions.solver.kkt.singular.any() else _DEGENERATE
+
+    def conditions(self, solutions: Solutions) -> Array | None:
+        return self._conditions(solutions.solver, solutions.solver.optimum.touching)
+
+    def conditions_that_fail(self, solutions: Solutions) -> Array | None:
+        # A row that the working rows imply may well stay at zero for what is differentiated.
+        solver = solutions.solver
+        touching = solver.optimum.touching
+        return self._conditions(solver, solver.free_rows() if touching.any() else touching)
+
+    def _conditions(self, solver: _Solver, rows: Array) -> Array | None:
+        null = solver.left_null_vectors()
+        if not rows.any():
+            return null
+        found = solver.adjoint_of(rows)
+        if null is None:
+            return found
+        return np.asarray(sum(w / (largest(w)[:, None] + 1e-300) for w in (found, null)))
+
+    def tangent(self, solutions: Solutions, right: Array) -> Array:
+        change, solver = super().tangent(solutions, right), solutions.solver
+        if (touching := solver.optimum.touching).any():
+            reach = 1e-8 * largest(change[:, : solver.n]) + 1e-12 * largest(change)
+            noise = reach[:, None] * solver.kkt.jacobian.row_sums + 1e-8 * np.abs(
+                right[:, solver.n :]
+            )
+            if (touching & (np.abs(change[:, solver.n :]) > noise)).any():
+                raise SolveFailed(_DEGENERATE)
         return change
 
-    def gradient(
-        self, solution: Any, system: System, solver: Solver, v: Array, wanted: Any
-    ) -> Group:
-        touching = np.flatnonzero(solution.optimum.touching)
-        if touching.size and v.any() and _leaves_zero(solution.optimum, system, wanted, touching):
-            raise SolveFailed(_KINK)
-        return super().gradient(solution, system, solver, v, wanted)
-
     def differentiate_again(
-        self, solution: Any, system: System, solver: Solver, point: Point, request: Request
+        self, solutions: Solutions, system: System, request: Request, wanted: Sequence[bool]
     ) -> Group:
         # A touching row must stay at zero to this order too, which only an implied one does.
-        optimum, touching = solution.optimum, np.flatnonzero(solution.optimum.touching)
-        if touching.size:
-            groups = [[t is not None for t in direction] for direction in request.directions]
-            groups += [] if request.cotangents is None else [[*request.wanted]]
-            wanted = [any(flags) for flags in zip(*groups, strict=True)]
-            implied = all(_is_implied(optimum, i) for i in touching)
-            if not implied or _leaves_zero(optimum, system, wanted, touching):
-                raise SolveFailed(_KINK)
-        return super().differentiate_again(solution, system, solver, point, request)
-
-    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
-        """Only an optimisation: one evaluation of the equations serves a batch's gradients."""
-        point, request = layout.split(operands)
-        if not batch or 0 in batch or request.order > 1 or request.cotangents is None:
-            return super().differentiate(layout, operands, batch)
-        tickets = (
-            [None] * int(np.prod(batch)) if point.ids is None else point.ids.flatten().tolist()
-        )
-        minima = [self.state_of(ids).saved for ids in tickets]
-        if any(m is None or m.obstacle or m.optimum.touching.any() for m in minima):
-            return super().differentiate(layout, operands, batch)
-
-        def flat(group: Any) -> list[Any]:
-            return [t if t is None else t.detach().flatten(0, len(batch) - 1) for t in group]
-
-        inputs, outputs = flat(point.inputs), flat(point.outputs)
-        equations, points = self.batch_equations(minima, outputs), [m.point for m in minima]
-        system = System(equations, np.array(points), inputs, first_inexact(outputs))
-        if self.may_change:
-            self.require_unchanged(equations, system, np.array([m.fingerprint for m in minima]))
-        self.require_sound(system, 1)
-        space, cotangents = output_space([t[0] for t in outputs]), np.zeros(system.point.shape)
-        for i, t in enumerate(on_host(flat(request.cotangents))):
-            if t is not None and i in space.parts:
-                cotangents[:, space.parts[i]] = doubles(t).reshape(len(minima), -1)
-        u = [-m.optimum.solve(v, True) for m, v in zip(minima, cotangents, strict=True)]
-        found = system.pull(np.array(u), request.wanted)
-        shaped = [g if g is None else g.unflatten(0, batch) for g in found]
-        return self.complete(layout, shaped, batch)
-
-
-def _adjoint(optimum: Optimum, rows: Any) -> Array:
-    """Return the adjoint of a random combination of the values of some touching rows."""
-    v, n = np.zeros(optimum.x.size + optimum.touching.size), optimum.x.size
-    norms = row_sums(optimum.jacobian)[rows]
-    weights = np.random.default_rng(0).uniform(1, 2, len(rows))
-    v[n:][rows] = weights / np.where(norms > 0, norms, 1)
-    return optimum.solve(v, True)
-
-
-def _is_implied(optimum: Optimum, i: Any) -> bool:
-    """Tell whether the gradient of row i is a combination of those of the working rows."""
-    weights = _adjoint(optimum, [i])[optimum.x.size :] * (1 - 2 * optimum.working)
-    return bool(np.abs(optimum.jacobian.T @ weights).max(initial=0) <= 1e-7)
-
-
-def _leaves_zero(optimum: Optimum, system: System, wanted: Sequence[bool], rows: Any) -> bool:
-    """Tell whether some of the touching `rows` move with one of the wanted inputs."""
-    u = _adjoint(optimum, rows)
-    sizes = 1e-7 * np.abs(u) + 1e-11 * np.abs(u).max()
-    noise = sizes * np.random.default_rng(1).uniform(1, 2, u.size)
-    pairs = zip(system.pull(u, wanted), system.pull(noise, wanted), strict=True)
-    moves = [
-        g.abs().max() > e.abs().max()
-        for g, e in pairs
-        if g is not None and e is not None and g.numel()
-    ]
-    return any(on_host(moves))
+        if solutions.solver.optimum.touching.any() and solutions.solver.free_rows().any():
+            raise SolveFailed(_DEGENERATE)
+        return super().differentiate_again(solutions, system, request, wanted)

@@ -6,11 +6,17 @@ If r(z(p), p) = 0 for all p, then with A = ∂r/∂z and B = ∂r/∂p,
 
 So the solver is never looked into. The unknowns z are the outputs as one real vector, which a
 subclass may follow with unknowns that the caller does not see, such as multipliers.
+
+A singular A still gives a gradient if ∇z is in the range of Aᵀ: the loss does not see which
+solution was taken. A solution then goes on existing only for those dp with wᵀB dp = 0, where
+wᵀA = 0. Such a w is a *condition* on dp. The gradient is right if the inputs can only move in ways
+that meet it.
 """
 
-import inspect
 import itertools
 import math
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,303 +24,330 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd import batching
 from .._autograd.kernels import Layout, Point, Request
-from .._autograd.node import Guard, run
 from .._autograd.passes import gradients
-from .._calls.array_call import ArrayCall, is_array
-from .._calls.call import State
+from .._autograd.upstream import Condition, exceeds_rounding
 from .._calls.higher import by_autograd
-from .._calls.results import read_outputs
-from .._data.arrays import Array, Group, Shape, inexact, likes_of, with_precision
-from .._data.vectors import Space, as_vector, inner
-from .._shared import nests
-from .._shared import torch_private as private
-from .failure import NoSolution, blank_outputs
-from .linear import SolveFailed, Solver
-from .system import Equations, System, doubles
+from .._data.arrays import Array, Group, Shape, inexact, likes_of, on_host, zeros
+from .._data.vectors import Space, as_rows, from_rows, inner
+from .._shared.graph import is_custom
+from .examples import SolverCall
+from .failure import NoDerivative, SolveFailed
+from .linear import Solver, solve_where_possible
+from .smoothness import Direction, Probe, kinked_ops, random_direction
+from .system import Equations, System, doubles, largest, some
 
-_BUGS = (TypeError, NameError, AttributeError, ImportError, LookupError)
+_SMALL_GRADIENT = 2**16  # entries, up to which it is cheap to hold one for each example
 
 
-class Solution:
-    """One example's solution. A `State` holds it as `saved`, or None if the example failed."""
+class Solutions:
+    """A group of solved examples, and what its derivatives share. It does not refer to the call."""
 
-    def __init__(self, point: Array, system: System | None = None) -> None:
-        self.point, self.system = point, system
+    def __init__(self, system: System, outputs: Sequence[Tensor], solver: Any = None) -> None:
+        self.system, self.outputs, self.solver = system, outputs, solver
+        self.unshared: System | None = None  # the system with every input copied for each example
         self.fingerprint: Array | None = None  # see `SolutionCall.fingerprint`
+        self.checked: dict[tuple[bool, ...], bool] = {}  # wanted inputs -> smooth in all directions
+        self.lock = threading.RLock()
 
 
-class SolutionCall(ArrayCall):
-    """A subclass gives `equations`, `examine` and `solver_of`."""
+class SolutionCall(SolverCall):
+    """A subclass gives `equations` and `accept`."""
 
     max_order = math.inf
-    guards_keywords = False  # the equations say how the solution depends on them
+    has_quick_vjp = False
     subject = "residual"  # what the user calls the equations
-    differentiable = True  # whether a derivative by the inputs may follow
-    may_change = True  # whether the equations are user code, which may close over anything
+    is_users = True  # whether the equations are the user's torch code, which may do anything
 
-    def __init__(self, op: Any) -> None:
-        self.op = op
-        self.name, self.function, self.workers = op.__name__, op._function, op._workers
-        self.lenient = op._on_failure == "nan"
-        self.transformed: list[Tensor] = []
-
-    def equations(self, solution: Solution | None, outputs: Sequence[Tensor]) -> Equations:
-        """Return r as a function of (z, p). `outputs` give the shapes, and the integer outputs."""
+    def equations(self, solutions: Solutions) -> Equations:
+        """Return r as a function of (z, p)."""
         raise NotImplementedError
 
-    def examine(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solution:
-        """Check what the solver returned for one example, or raise `NoSolution`."""
+    def accept(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solutions:
+        """Check what the solver returned for a group of examples, or raise `NoSolution`."""
         raise NotImplementedError
 
-    def solver_of(self, solution: Solution, system: System) -> Solver:
-        raise NotImplementedError
+    def solver_of(self, solutions: Solutions) -> Solver:
+        solver: Solver = solutions.solver
+        return solver
+
+    def no_derivative(self, failure: SolveFailed) -> str:
+        return f"`{self.name}` has no derivative here. The Jacobian of its residual {failure}."
 
     # The forward pass.
 
-    def apply(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        tracks = torch.is_grad_enabled() and any(
-            t.requires_grad for x in inputs for t in private.layers_of(x)
-        )
-        self.differentiable = tracks or private.in_forward_mode()
-        outputs = super().apply(inputs)
-        if not self.transformed:
-            return outputs
-        # Only the transform knows whether it differentiates these, so let it run into a guard.
-        guarded = run(Guard(self._leak_message()), self.transformed)
-        self.transformed = []
-        zero = torch.as_tensor(sum(t.reshape(-1)[:0].real.sum() for t in guarded))
-        return [t + zero.to(t) if inexact(t.dtype) else t for t in outputs]
-
-    def forward(self, state: State, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return list(self._solve_all([state], [inputs], ())[0])
-
-    def forward_batch(self, inputs: Sequence[Tensor], ids: Tensor, batch: Shape) -> list[Tensor]:
-        if not batch:
-            return self.forward(self.state_of(ids), inputs)
-        if 0 in batch:  # only the shapes matter, so nothing is examined
-            example = batching.made_up_example(inputs, batch)
-            outputs = self.blank(example) or self.solve(example)
-            return [output.new_zeros((*batch, *output.shape)) for output in outputs]
-        states = [self.state_of(number) for number in ids.flatten().tolist()]
-        rows = self._solve_all(states, batching.examples(inputs, batch), batch)
-        return batching.stack(rows, batch, self.name)
-
-    def solve(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        result = self.call_function(inputs)
-        if result is None:
-            raise NoSolution(f"`{self.name}` returned None, so it found no solution.")
-        outputs = read_outputs(self, result)
-        if not any(inexact(t.dtype) for t in outputs):
-            raise TypeError(f"`{self.name}` must return floating-point numbers, but returned none.")
-        return outputs
-
-    def stacked(self, rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        return batching.stack(rows, (len(rows),), self.name)
-
-    def blank(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        return blank_outputs(self, self.op, inputs)
-
-    def _solve_all(self, states: Sequence[State], examples: Sequence[Any], batch: Shape) -> Any:
-        def attempt(inputs: Sequence[Tensor]) -> Any:
+    def examine(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Solutions:
+        solutions = self.accept(inputs, outputs)
+        if self.differentiable and self.is_users:
+            solutions.fingerprint = self.fingerprint(solutions)
+        if self.differentiable and self.lenient:
             try:
-                return self.solve(inputs)
-            except Exception as error:
-                if isinstance(error, NoSolution) or (self.lenient and not isinstance(error, _BUGS)):
-                    return error
-                raise
+                self.screen(solutions)
+            except SolveFailed as failure:
+                raise NoDerivative(self.no_derivative(failure), failure.examples) from None
+        return solutions
 
-        rows = batching.each(attempt, examples, self.workers)
-        solved = [i for i, row in enumerate(rows) if isinstance(row, list)]
-        verdicts = list(rows)
-        found = self.examine_all([examples[i] for i in solved], [rows[i] for i in solved])
-        for i, verdict in zip(solved, found, strict=True):
-            verdicts[i] = verdict
-        model = rows[solved[0]] if solved else None
-        if self.lenient and model is not None:
-            self.op._last_result = self.input_likes, self.result, likes_of(model)
-        for i, (state, verdict) in enumerate(zip(states, verdicts, strict=True)):
-            if isinstance(verdict, Solution):
-                state.saved = verdict
-                continue
-            if not self.lenient:
-                raise verdict.at(tuple(map(int, np.unravel_index(i, batch)))) from verdict.__cause__
-            if (model := model or self.blank(examples[i])) is None:
-                raise RuntimeError(
-                    f"`{self.name}` failed before it had ever returned a solution, so the shape of "
-                    "the NaN is not known. Declare `output_shapes`."
-                ) from verdict
-            rows[i] = [torch.full_like(t, math.nan if inexact(t.dtype) else 0) for t in model]
-        return rows
-
-    def examine_all(self, examples: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
-        """Return a `Solution` or a `NoSolution` for each example."""
-
-        def attempt(example: Sequence[Tensor]) -> Any:
-            try:
-                return self.examine(example[: len(examples[0])], example[len(examples[0]) :])
-            except NoSolution as failure:
-                return failure
-
-        pairs = [[*inputs, *outputs] for inputs, outputs in zip(examples, rows, strict=True)]
-        return batching.each(attempt, pairs, self.workers)
+    def screen(self, solutions: Solutions) -> None:
+        """With `on_failure="nan"`, fail at the call each example whose derivative would raise."""
+        self.require_smooth(solutions, self.varied, at_call=True)
+        w = self.conditions_that_fail(solutions)
+        if w is not None and w.any():
+            moves = np.zeros(len(w), bool)
+            for g, scale in zip(
+                *self._pull_condition(self.unshared(solutions), w, self.varied), strict=True
+            ):
+                if g is not None and scale is not None:
+                    moves |= doubles(exceeds_rounding(g, scale, 1)) > 0
+            if moves.any():
+                raise SolveFailed(self.why_conditions(solutions), moves)
 
     def linearise(
         self, equations: Equations, point: Array, inputs: Sequence[Tensor], outputs: Any
     ) -> System:
-        """Linearise during the forward pass, which is when a leak can be seen."""
+        """Linearise during the forward pass, which is when a closure can be seen."""
         system = System(equations, point, inputs, first_inexact(outputs))
-        if self.has_example_ids:
-            self.transformed = system.transformed or self.transformed
-        system.transformed = []
-        if self.tracked and system.is_leaky:
-            raise RuntimeError(self._leak_message())
+        if self.tracked and self.is_users:
+            if system.is_leaky():
+                raise RuntimeError(self.closure_message())
+            self.closed_over += system.closed_over
+        system.closed_over = []
         return system
 
-    def _leak_message(self) -> str:
+    def closure_message(self) -> str:
         return (
             f"The {self.subject} of `{self.name}` uses a tensor that is being differentiated but "
             "is not among its parameters, so its derivative would be lost. Pass it as a parameter, "
-            "or detach it."
+            "or detach it outside the function."
         )
 
-    def torch_arguments(self, inputs: Sequence[Tensor], z: Tensor) -> tuple[Any, dict[str, Any]]:
-        """Return the args and kwargs for the user's torch code, which may work on them in place."""
+    # What must hold before a derivative is taken.
 
-        def convert(leaf: Any) -> Any:
-            tensor = torch.from_numpy(leaf.copy())
-            return tensor.to(z.device, with_precision(tensor.dtype, z.dtype))
-
-        args, kwargs = self.unflatten([t.clone() for t in inputs])
-        return (
-            (args, kwargs)
-            if self.arguments is None
-            else nests.map_leaves(convert, (args, kwargs), is_array)
-        )
-
-    # Equations that change between the call and its derivative.
-
-    def fingerprint(self, equations: Equations, system: System) -> Array:
+    def fingerprint(self, solutions: Solutions) -> Array:
         """Return the value of the equations a little way off the point, where it is not zero.
 
         The user's code is run again for derivatives, and a variable that it closes over may have
         changed by then. The root need not move with it: 0 solves x = k·0 for every k.
         """
-        rank = system.point.ndim - 1
-        nudged = [_nudged(t.detach(), rank, i) for i, t in enumerate([system.z, *system.p])]
-        inputs = [t.requires_grad_(inexact(t.dtype)) for t in nudged[1:]]
-        try:
-            return system.value_at(equations, doubles(nudged[0]), inputs)
-        except Exception:  # the nudge left the domain of the equations
-            return system.value_at(equations, system.point)
+        system, equations = solutions.system, self.equations(solutions)
+        z, *inputs = [_nudged(t.detach(), i) for i, t in enumerate([system.z, *system.p])]
+        found = system.value_at(equations, doubles(z), inputs)
+        return system.value_at(equations, system.point) if np.isnan(found).all() else found
 
-    def require_unchanged(self, equations: Equations, system: System, before: Array) -> None:
-        now = self.fingerprint(equations, system)
-        slack = 1e4 * system.eps * np.abs(before[np.isfinite(before)]).max(initial=0)
-        if now.shape != before.shape or not np.allclose(now, before, 1e-6, slack, equal_nan=True):
+    def require_unchanged(self, solutions: Solutions) -> None:
+        if (before := solutions.fingerprint) is None:
+            return
+        now = self.fingerprint(solutions)
+        slack = 1e4 * solutions.system.eps * largest(np.nan_to_num(before, posinf=0, neginf=0))
+        if (
+            now.shape != before.shape
+            or not np.isclose(now, before, 1e-6, slack[:, None], True).all()
+        ):
             raise RuntimeError(
                 f"The {self.subject} of `{self.name}` has changed since the call, or is random. "
                 "Pass the values that change as parameters, and not through a closure."
             )
 
-    # Derivatives.
+    def unshared(self, solutions: Solutions) -> System:
+        if solutions.unshared is None:
+            like = first_inexact(solutions.outputs)
+            solutions.unshared = without_sharing(solutions.system, self.equations(solutions), like)
+        return solutions.unshared
 
-    def prepare(self, state: State, inputs: Any, outputs: Any, order: int) -> tuple[System, Solver]:
-        """Return one example's system and its solver, if its derivative of `order` can be right."""
-        solution: Solution = state.saved
-        equations = self.equations(solution, outputs)
-        with state.lock:
-            if (kept := solution.system) is None:
-                solution.system = System(equations, solution.point, inputs, first_inexact(outputs))
-            system: Any = solution.system
-            if solution.fingerprint is not None and (order > 1 or "checked" not in state.cache):
-                try:
-                    self.require_unchanged(equations, system, solution.fingerprint)
-                except RuntimeError:
-                    solution.system = kept  # a new one has the changed equations
-                    raise
-                state.cache["checked"] = True
-            self.require_sound(system, order)
-            return system, self.solver_of(solution, system)
+    def probe(self, system: System, equations: Equations, unshared: Callable[[], System]) -> Probe:
+        by_rows = not (self.is_users and any(map(is_custom, system.nodes)))
+        return Probe(system, equations, unshared, by_rows)
 
-    def require_sound(self, system: System, order: int) -> None:
-        if order >= system.wrong_from:
-            raise RuntimeError(
-                f"`{self.name}` has no derivative of order {order}: its {self.subject} goes "
-                f"through {system.faulty_op}, for which torch's own is wrong. Write that op out "
-                "in plain ones."
-            )
+    def require_smooth(
+        self, solutions: Solutions, wanted: Sequence[bool], at_call: bool = False
+    ) -> bool:
+        """Raise unless autograd is right about the equations wherever the solution can move.
 
-    def first_derivative(self, point: Point, request: Request) -> Group:
-        return self._derivative(self.state_of(point.ids), point, request)
+        Return whether it is right in every other direction too.
+        """
+        if (key := tuple(wanted)) in solutions.checked:
+            return solutions.checked[key]
+        system = solutions.system
+        probe = self.probe(system, self.equations(solutions), lambda: self.unshared(solutions))
+        flawed, is_cut = probe.flaws(wanted)
+        if is_cut.any():
+            if at_call:  # a fault of the program, and no failure of an example
+                return False
+            raise RuntimeError(self.cut_message(system))
+        if flawed.any():
+            # A kink is harmless if the solution stays on it, as a ReLU's zero output does.
+            tangents = random_direction(system, wanted, 2).tangents
+            step = np.full(system.point.shape, np.nan)
+            if probe.by_rows:
+                right = -system.push(tangents) * flawed[:, None]
+                step = solve_where_possible(self.solver_of(solutions), right)[0]
+            lost, step = some(np.isnan(step)), np.nan_to_num(step)
+            length = max(1, (largest(step) / np.maximum(largest(system.point), 1)).max())
+            along = Direction(step / length, [t if t is None else t / length for t in tangents])
+            if (kinked := flawed & (lost | probe.is_flawed_along(along))).any():
+                raise NoDerivative(self.kink_message(system), kinked)
+        solutions.checked[key] = not flawed.any()
+        return solutions.checked[key]
 
-    higher_derivative = first_derivative
-
-    def vjp(self, state: State, inputs: Any, outputs: Any, cotangents: Group, wanted: Any) -> Group:
-        return self._derivative(
-            state, Point(inputs, outputs, None), Request(cotangents, (), wanted)
+    def cut_message(self, system: System) -> str:
+        cause = "Look for item(), numpy(), detach(), no_grad or a custom backward that cuts a path."
+        if system.detached:
+            cause = f"torch detaches `{system.detached}`, so write that with `numpy_op`."
+        elif names := kinked_ops(system):
+            cause += f" Or the solution is at a kink of {names}, where torch's derivative fails."
+        return (
+            f"Autograd's derivative of the {self.subject} of `{self.name}` disagrees with finite "
+            f"differences. {cause}"
         )
 
-    def _derivative(self, state: State, point: Point, request: Request) -> Group:
-        if state.saved is None:
-            like = point.outputs if request.cotangents is None else point.inputs
-            pairs = zip(like, request.wanted, strict=True)
-            return [torch.zeros_like(t) if wanted else None for t, wanted in pairs]
-        try:
-            system, solver = self.prepare(state, point.inputs, point.outputs, request.order)
-            if request.order > 1:
-                return self.differentiate_again(state.saved, system, solver, point, request)
-            space = output_space(point.outputs)
-            if request.cotangents is None:
-                change = self.tangent(state.saved, system, solver, request.directions[0])
-                return space.unpack(change)
-            cotangent = np.zeros(system.point.size)
-            cotangent[: space.size] = space.pack(request.cotangents)
-            found = self.gradient(state.saved, system, solver, cotangent, request.wanted)
-            return [g if g is None else g.to(x) for g, x in zip(found, point.inputs, strict=True)]
-        except SolveFailed as failure:
-            raise RuntimeError(self.no_derivative(failure)) from None
+    def kink_message(self, system: System) -> str:
+        suspects = f" It goes through {names}." if (names := kinked_ops(system)) else ""
+        return (
+            f"`{self.name}` has no derivative here: the solution is at a kink of its "
+            f"{self.subject}, where the one-sided derivatives differ.{suspects} Move the "
+            "parameters off this point. For a minimum that a kink holds in place, use `argmin` and "
+            "write the kink with constraints: t in place of |x|, with x ≤ t and -x ≤ t."
+        )
 
-    def complete(self, layout: Layout, results: Group, batch: Shape) -> list[Tensor]:
-        # Autograd's gradients may be views, to which forward mode cannot attach a tangent.
-        found = super().complete(layout, results, batch)
-        return [t.clone(memory_format=torch.contiguous_format) for t in found]
+    # Conditions on the way that the inputs move.
 
-    def no_derivative(self, failure: SolveFailed) -> str:
-        return f"`{self.name}` has no derivative here. The Jacobian of its residual {failure}."
+    def conditions(self, solutions: Solutions) -> Array | None:
+        """Return a random combination of each example's conditions, or None if there are none."""
+        return self.solver_of(solutions).left_null_vectors()
 
-    def tangent(self, solution: Any, system: System, solver: Solver, tangents: Group) -> Array:
-        return solver.solve(-system.push(tangents), False)
+    def conditions_that_fail(self, solutions: Solutions) -> Array | None:
+        """As `conditions`, for those that make an example fail if an input can break them."""
+        return self.conditions(solutions)
 
-    def gradient(
-        self, solution: Any, system: System, solver: Solver, v: Array, wanted: Any
-    ) -> Group:
-        return system.pull(-solver.solve(v, True), wanted)
+    def why_conditions(self, solutions: Solutions) -> str:
+        raise NotImplementedError
+
+    def _pull_condition(self, system: System, w: Array, wanted: Any) -> tuple[Group, Group]:
+        """Return Bᵀw, and the same for random weights of that size, in which nothing cancels."""
+        sizes = np.abs(w) + 1e-4 * largest(w)[:, None]
+        weights = sizes * np.random.default_rng(1).uniform(1, 3, w.shape)
+        return system.pull(w, wanted), system.pull(weights, wanted)
+
+    # Derivatives.
+
+    def differentiate(self, layout: Layout, operands: Sequence[Any], batch: Shape) -> list[Tensor]:
+        point, request = layout.split(operands)
+        count = math.prod(batch)
+        likes = self.input_likes if layout.reverse else self.output_likes
+        vectors = [
+            [t if t is None else t.detach().reshape(count, *t.shape[len(batch) :]) for t in group]
+            for group in request.vectors
+        ]
+        totals = _Totals(count, layout.summed or [False] * len(likes))
+        for solutions, positions, places in self._rounds(point, count):
+            size = len(solutions.system.point)
+            placed = [[_placed(t, positions, places, size) for t in group] for group in vectors]
+            try:
+                with solutions.lock, np.errstate(all="ignore"):
+                    found, condition = self._derivative(
+                        solutions, layout.request(placed), layout.summed
+                    )
+            except SolveFailed as failure:
+                raise RuntimeError(self.no_derivative(failure)) from None
+            totals.add(found, positions, places)
+            if condition is not None:
+                message = self.no_derivative(SolveFailed(self.why_conditions(solutions)))
+                if layout.conditions is None:
+                    raise RuntimeError(message)
+                pulled, scales = (
+                    _Totals(count, totals.summed).add(g, positions, places).results(likes, batch)
+                    for g in condition
+                )
+                layout.conditions.append(Condition(pulled, scales, message))
+        pairs = zip(totals.results(likes, batch), likes, strict=True)
+        found = [zeros(like, batch) if t is None else t for t, like in pairs]
+        return list(itertools.compress(found, layout.wanted))
+
+    def _rounds(self, point: Point, count: int) -> list[tuple[Solutions, list[int], list[int]]]:
+        """Split a batch of vectors so that each part holds an example of one group at most once.
+
+        Return for each part its group, its positions in the batch, and their places in the group.
+        """
+        seen: Counter[Any] = Counter()
+        rounds: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
+        ids = [None] * count if point.ids is None else point.ids.flatten().tolist()
+        for position, number in enumerate(ids):
+            saved = self.state_of(number).saved
+            if isinstance(saved, str):
+                raise RuntimeError(saved)
+            if saved is not None:
+                rounds[saved[0], seen[saved]].append((position, saved[1]))
+                seen[saved] += 1
+        return [
+            (key[0], [p for p, _ in part], [q for _, q in part]) for key, part in rounds.items()
+        ]
+
+    def _derivative(
+        self, solutions: Solutions, request: Request, summed: Sequence[bool]
+    ) -> tuple[Group, tuple[Group, Group] | None]:
+        """Return a derivative, and `_pull_condition` if it holds only under that condition."""
+        flags = [[t is not None for t in direction] for direction in request.directions]
+        flags += [] if request.cotangents is None else [list(request.wanted)]
+        wanted = [any(column) for column in zip(*flags, strict=True)]
+        if request.order > 1 or tuple(wanted) not in solutions.checked:
+            self.require_unchanged(solutions)
+        system, outputs = solutions.system, solutions.outputs
+        if not self.require_smooth(solutions, wanted) and request.order > 1:
+            raise RuntimeError(self.kink_message(system))
+        sums = summed or [False] * len(wanted)
+        if any(w and len(t) == 1 and not s for w, t, s in zip(wanted, system.p, sums, strict=True)):
+            system = self.unshared(solutions)
+        if request.order > 1:
+            return self.differentiate_again(solutions, system, request, wanted), None
+        if request.cotangents is None:
+            change = self.tangent(solutions, -system.push(request.directions[0]))
+            return from_rows(change, outputs), None
+        v = np.zeros(system.point.shape)
+        packed = doubles(as_rows(on_host(request.cotangents), outputs))
+        v[:, : packed.shape[1]] = packed
+        found = system.pull(-self.adjoint(solutions, v), wanted)
+        if (w := self.conditions(solutions)) is None:
+            return found, None
+        return found, self._unmet(system, w * some(v)[:, None], wanted)
+
+    def _unmet(self, system: System, w: Array, wanted: Any) -> tuple[Group, Group] | None:
+        pulled, scales = self._pull_condition(system, w, wanted)
+        pairs = zip(pulled, scales, strict=True)
+        moves = [
+            exceeds_rounding(g, s, 1).any() for g, s in pairs if g is not None and s is not None
+        ]
+        return (pulled, scales) if any(on_host(moves)) else None
+
+    def tangent(self, solutions: Solutions, right: Array) -> Array:
+        """Return A⁻¹·right. Nothing says what will read it, so the solution must be unique."""
+        self.solver_of(solutions).require_regular()
+        return self.solver_of(solutions).solve(right, False)
+
+    def adjoint(self, solutions: Solutions, v: Array) -> Array:
+        return self.solver_of(solutions).solve(v, True)
 
     def differentiate_again(
-        self, solution: Any, system: System, solver: Solver, point: Point, request: Request
+        self, solutions: Solutions, system: System, request: Request, wanted: Sequence[bool]
     ) -> Group:
-        equations = self.equations(solution, point.outputs)
+        equations, solver = self.equations(solutions), self.solver_of(solutions)
+        solver.require_regular()
+        if (w := self.conditions(solutions)) is not None and self._unmet(system, w, wanted):
+            raise SolveFailed(self.why_conditions(solutions))
 
-        def form(inputs: Sequence[Tensor], outputs: Any, cotangents: Group, tangents: Group) -> Any:
-            wanted = [tangent is not None for tangent in tangents]
-            p = [system.cast(t) for t in inputs]
-            for t in itertools.compress(p, wanted):
+        def form(p: Sequence[Tensor], cotangents: Group, tangents: Group) -> Tensor:
+            moved = [tangent is not None for tangent in tangents]
+            p = [t.clone() for t in p]
+            for t in itertools.compress(p, moved):
                 t.requires_grad_()
             # Newton steps with A frozen, by a residual of value zero: z stays where it is, and
             # each step makes one more order of its derivatives by p exact.
-            z = system.tensor(solution.point).requires_grad_()
+            z = system.tensor(system.point).requires_grad_()
             for _ in range(request.order):
                 r = system.evaluate(equations, z, p)
                 z = z - _fixed_solve(solver, False, r - r.detach()).to(z.dtype)
-            pairs = zip(cotangents, outputs, strict=True)
-            v = as_vector(
-                [torch.zeros_like(y) if t is None else t for t, y in pairs if inexact(y.dtype)]
-            )
-            return inner(gradients(inner([z[: len(v)]], [v]), p, wanted, True), tangents)
+            v = as_rows(cotangents, solutions.outputs)
+            return inner(gradients(inner([z[:, : v.shape[1]]], [v]), p, moved, True), tangents)
 
-        results = by_autograd(self, point, request, form)
+        results = by_autograd(system.p, solutions.outputs, request, form)
         if _has_nan(results) and not any(map(_has_nan, request.vectors)):
             raise RuntimeError(
                 f"The derivative of order {request.order} of `{self.name}` is NaN, because torch's "
@@ -322,6 +355,52 @@ class SolutionCall(ArrayCall):
                 "`torch.autograd.detect_anomaly` names it."
             )
         return results
+
+
+class _Totals:
+    """Collects the results of the rounds. Of a `summed` one, only the sum over the batch counts."""
+
+    def __init__(self, count: int, summed: Sequence[bool]) -> None:
+        self.count, self.summed = count, summed
+        self.tensors: list[Any] = [None] * len(summed)
+
+    def add(self, found: Group, positions: list[int], places: list[int]) -> "_Totals":
+        for i, t in enumerate(found):
+            if t is None:
+                continue
+            if self.summed[i]:
+                total = t.sum(0, keepdim=True)
+                self.tensors[i] = total if self.tensors[i] is None else self.tensors[i] + total
+            elif positions == places and len(t) == len(places) == self.count:
+                self.tensors[i] = t
+            else:
+                if self.tensors[i] is None:
+                    self.tensors[i] = t.new_zeros((self.count, *t.shape[1:]))
+                self.tensors[i][positions] = t[places]
+        return self
+
+    def results(self, likes: Sequence[Any], batch: Shape) -> Group:
+        results = []
+        for t, (shape, dtype, device) in zip(self.tensors, likes, strict=True):
+            if t is not None and len(t) < self.count and t.numel() * self.count > _SMALL_GRADIENT:
+                # Equal shares take no memory, but do not add up exactly.
+                t = (t[0] / self.count).to(device, dtype).expand((*batch, *shape))
+            elif t is not None:
+                if len(t) < self.count:
+                    t = torch.cat([t, t.new_zeros((self.count - 1, *shape))])
+                # Autograd's gradients may be views, to which forward mode cannot attach a tangent.
+                t = t.reshape((*batch, *shape)).to(device, dtype)
+                t = t.clone(memory_format=torch.contiguous_format)
+            results.append(t)
+        return results
+
+
+def _placed(t: Tensor | None, positions: list[int], places: list[int], size: int) -> Tensor | None:
+    if t is None or (positions == places and len(t) == len(places) == size):
+        return t
+    placed = t.new_zeros((size, *t.shape[1:]))
+    placed[places] = t[positions]
+    return placed
 
 
 class _FixedSolve(torch.autograd.Function):
@@ -344,29 +423,27 @@ def _has_nan(group: Group) -> bool:
     return bool(inner(group, group).isnan())
 
 
-def _nudged(t: Tensor, rank: int, offset: int) -> Tensor:
+def _nudged(t: Tensor, offset: int) -> Tensor:
     """Move each entry away from zero by about 0.1%: unevenly, but alike for every example."""
     if not inexact(t.dtype):
         return t
-    shape = t.shape[rank:]
-    fractions = 1e-3 * (1 + (np.arange(math.prod(shape)) + offset) * 0.618034 % 1)
-    return t + t.where(t != 0, 1) * torch.from_numpy(fractions.reshape(shape)).to(t)
+    fractions = 1e-3 * (1 + (np.arange(t[0].numel()) + offset) * 0.618034 % 1)
+    return t + t.where(t != 0, 1) * torch.from_numpy(fractions.reshape(t.shape[1:])).to(t)
+
+
+def without_sharing(system: System, equations: Equations, like: Tensor) -> System:
+    """Return the system with a copy of each input for each example."""
+    size = len(system.point)
+    if all(len(t) == size for t in system.p):
+        return system
+    inputs = [t.detach().expand(size, *t.shape[1:]) for t in system.p]
+    return System(equations, system.point, inputs, like)
 
 
 def first_inexact(outputs: Sequence[Tensor]) -> Tensor:
     return next(t for t in outputs if inexact(t.dtype))
 
 
-def output_space(outputs: Sequence[Tensor]) -> Space:
-    return Space(likes_of(outputs), [inexact(t.dtype) for t in outputs])
-
-
-def accepted(function: Callable[..., Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Return the keywords that a function's signature has a place for."""
-    if not kwargs:
-        return kwargs
-    target = function.forward if isinstance(function, torch.nn.Module) else function
-    parameters = inspect.signature(target).parameters
-    if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        return kwargs
-    return {name: value for name, value in kwargs.items() if name in parameters}
+def unknowns_of(z: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Return one example's outputs with the values in `z`, differentiably."""
+    return Space(likes_of(outputs), [inexact(t.dtype) for t in outputs]).split(z, outputs)

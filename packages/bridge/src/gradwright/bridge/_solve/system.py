@@ -1,26 +1,28 @@
-"""Equations r(z, p) = 0, linearised at a point: A = ∂r/∂z and B = ∂r/∂p.
+"""Equations r(z, p) = 0 for a batch of examples, linearised: A = ∂r/∂z and B = ∂r/∂p.
 
-The unknowns z are one real vector, `[n]`, and p are the inputs of the call. Products with A and B
-come from autograd. A whole batch, `[batch, n]`, may be linearised at once.
+The unknowns z are real, `[batch, n]`, and p are the inputs of the call, `[batch, ...]`. An input
+that all examples share has a batch axis of length 1. Products with A and B come from autograd.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._autograd.passes import gradients, recorded
 from .._data.arrays import Array, Group, inexact, to_view, widened
 from .._data.vectors import inner
+from .._shared import torch_private as private
 from .._shared.graph import walk
-from .linear import SolveFailed
-from .unfused import first_wrong_order
-from .watch import Watch, depends_on_others
+from .failure import SolveFailed
+from .watch import Watch
 
 Equations = Callable[[Tensor, Sequence[Tensor]], Tensor]
-_ROWS_AT_ONCE = 64
+_ENTRIES_AT_ONCE = 2**19  # of the cotangents of one batched pass
 
 
 class System:
@@ -36,28 +38,40 @@ class System:
             recorded(self._record, equations, inputs)
         except (RuntimeError, TypeError):  # the device, or a kernel of the user's, has no doubles
             self.dtype = like.real.dtype
-            recorded(self._record, equations, inputs)
+            recorded(self._record, equations, inputs, False)
 
-    def _record(self, equations: Equations, inputs: Sequence[Tensor]) -> None:
+    def _record(self, equations: Equations, inputs: Sequence[Tensor], widen: bool = True) -> None:
+        self.widen = widen
         self.z = self.tensor(self.point).requires_grad_()
         self.p = [self.cast(t.detach()).requires_grad_(inexact(t.dtype)) for t in inputs]
-        with Watch(self.dtype is torch.float64) as watch:
+        with Watch([self.z, *self.p], widen) as watch:
             self.residual = equations(self.z, self.p)
-        nodes = walk([self.residual.grad_fn])
-        self.is_leaky = depends_on_others(self.residual, nodes, [self.z, *self.p])
-        self.transformed = watch.transformed()
-        order, self.faulty_op = first_wrong_order(nodes)
-        self.wrong_from = order - watch.differentiates
+        self.nodes = walk([self.residual.grad_fn])
+        # torch's first derivative of the determinant of a singular matrix is zero.
+        self.order = 2 * any(node.name() == "LinalgDetBackward0" for node in self.nodes)
+        self.closed_over, self.detached = watch.found(), watch.detached
         # Constants that were rounded to single precision make a singular matrix look regular.
         self.eps = torch.finfo(self.residual.dtype).eps
         self.eps = max(self.eps, watch.widened * torch.finfo(torch.float32).eps)
+
+    def is_leaky(self) -> bool:
+        """Tell whether the residual has a tangent, or its graph reaches a leaf of someone else."""
+        if (
+            private.in_forward_mode()
+            and recorded(forward_ad.unpack_dual, self.residual)[1] is not None
+        ):
+            return True
+        own = {id(t) for t in (self.z, *self.p)}
+        return any(
+            hasattr(node, "variable") and id(node.variable) not in own for node in self.nodes
+        )
 
     def tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(np.array(array)).to(self.dtype).to(self.device)
 
     def cast(self, t: Tensor) -> Tensor:
         """Return a copy of an input in the precision of the system."""
-        return t.to(widened(t.dtype) if self.dtype is torch.float64 else t.dtype, copy=True)
+        return t.to(widened(t.dtype) if self.widen else t.dtype, copy=True)
 
     @functools.cached_property
     def value(self) -> Array:
@@ -65,52 +79,80 @@ class System:
 
     def evaluate(self, equations: Equations, z: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         """Evaluate the equations elsewhere, in the same way. Call it inside `recorded`."""
-        with Watch(self.dtype is torch.float64):
+        with Watch([z, *inputs], self.widen):
             return equations(z, inputs)
 
     def value_at(self, equations: Equations, point: Array, inputs: Sequence[Tensor] = ()) -> Array:
+        """Return the value elsewhere, or NaN if that is outside the domain of the equations."""
+
         def value() -> Array:
-            # z requires grad here too, for a residual that is itself a call of autograd.grad.
+            # These require grad here too, for a residual that is itself a call of autograd.grad.
             z = self.tensor(point).requires_grad_()
-            return doubles(self.evaluate(equations, z, inputs or self.p))
+            p = [t.detach().requires_grad_(inexact(t.dtype)) for t in inputs] or self.p
+            return doubles(self.evaluate(equations, z, p))
 
-        return recorded(value)
+        try:
+            return recorded(value)
+        except Exception:
+            return np.full(self.residual.shape, np.nan)
 
-    def pull(self, u: Array, wanted: Sequence[bool]) -> Group:
-        """Return Bᵀu."""
-        return _pull(self.residual, self.p, wanted, u)
+    def pull(self, u: Array, wanted: Sequence[bool], with_z: bool = False) -> Group:
+        """Return Bᵀu, which for a shared input is summed over the batch; or Aᵀu and then that."""
+        found = _pull(self.residual, [self.z, *self.p], [with_z, *wanted], u, self.order or 1)
+        return found if with_z else found[1:]
 
-    def push(self, tangents: Group) -> Array:
-        """Return B·tangents."""
-        return _Pushforward(self.residual, self.p, [t is not None for t in tangents])(tangents)
+    def push(self, tangents: Group, step: Array | None = None) -> Array:
+        """Return B·tangents + A·step."""
+        moves = [None if step is None else self.tensor(step), *tangents]
+        wanted = [t is not None for t in moves]
+        return _Pushforward(self.residual, [self.z, *self.p], wanted)(moves)
 
     def products(self) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
-        """Return the products with A and Aᵀ. A solver keeps them, so they do not keep `self`."""
-        residual, z = self.residual, self.z
+        """Return the products with A and Aᵀ."""
+        residual, z, order = self.residual, self.z, self.order
         push = _Pushforward(residual, [z], [True])
         return (
-            lambda v: push([torch.from_numpy(np.array(v.reshape(-1))).to(z)]),
-            lambda u: _or_zeros(_pull(residual, [z], [True], u.reshape(-1))[0], z),
+            lambda v: push([torch.from_numpy(np.array(v)).to(z)]),
+            lambda u: _or_zeros(_pull(residual, [z], [True], u, order)[0], z),
         )
 
-    def jacobian(self) -> Array:
-        """Return A: `[rows, n]`, or `[batch, rows, n]`."""
+    def combinations(self, weights: Array) -> Array:
+        """Return weights @ A for each example: `[k, rows]` -> `[batch, k, n]`."""
         r, z = self.residual, self.z
-        count = r.shape[-1]
-        rows = np.zeros((count, *z.shape))
-        for start in range(0, count, _ROWS_AT_ONCE):
-            basis = np.eye(min(_ROWS_AT_ONCE, count - start), count, start)
-            basis = np.broadcast_to(basis[:, None] if r.ndim > 1 else basis, (len(basis), *r.shape))
+        found = np.zeros((len(z), len(weights), z.shape[1]))
+        count = math.ceil(_ENTRIES_AT_ONCE / max(r.numel(), 1))
+        for start in range(0, len(weights), count):
+            part = weights[start : start + count]
+            u = np.broadcast_to(part[:, None], (len(part), *r.shape))
             try:
-                found = _or_zeros(_pull(r, [z], [True], basis, batched=True)[0], z)
+                (rows,) = _pull(r, [z], [True], u, self.order, True) if len(u) > 1 else (None,)
             except RuntimeError:  # some backward cannot be batched
-                found = np.array([_or_zeros(_pull(r, [z], [True], u)[0], z) for u in basis])
-            rows[start : start + len(basis)] = found
-        return np.moveaxis(rows, 0, -2)
+                rows = None
+            if rows is None:
+                each = [_or_zeros(_pull(r, [z], [True], one, self.order)[0], z) for one in u]
+                found[:, start : start + count] = np.stack(each, 1)
+            else:
+                found[:, start : start + count] = to_view(rows).swapaxes(0, 1)
+        return found
+
+    def jacobian(self) -> Array:
+        """Return A, `[batch, rows, n]`."""
+        return self.combinations(np.eye(self.residual.shape[1]))
 
 
 def doubles(tensor: Tensor) -> Array:
     return to_view(tensor.detach()).astype(np.float64)
+
+
+def largest(array: Array) -> Array:
+    """Return the largest magnitude in each example."""
+    found: Array = np.abs(array).max(axis=tuple(range(1, array.ndim)), initial=0)
+    return found
+
+
+def some(mask: Array) -> Array:
+    """Tell for each example whether any of its entries is true, or is not zero."""
+    return np.asarray(mask.any(1))
 
 
 def _or_zeros(gradient: Tensor | None, like: Tensor) -> Array:
@@ -118,11 +160,19 @@ def _or_zeros(gradient: Tensor | None, like: Tensor) -> Array:
 
 
 def _pull(
-    residual: Tensor, leaves: Group, wanted: Sequence[bool], u: Array, batched: bool = False
+    residual: Tensor,
+    leaves: Group,
+    wanted: Sequence[bool],
+    u: Array,
+    order: float,
+    batched: bool = False,
 ) -> Group:
+    """`order` is as for `gradients`. From 2 on, faulty ops are replaced by their plain formulas."""
+
     def pull() -> Group:
         cotangent = torch.from_numpy(np.array(u)).to(residual.dtype).to(residual.device)
-        return gradients(residual, leaves, wanted, False, cotangent, batched)
+        found = gradients(residual, leaves, wanted, order > 1, cotangent, batched, order)
+        return [g if g is None else g.detach() for g in found]
 
     return recorded(pull)
 
@@ -145,13 +195,13 @@ class _Pushforward:
             self.graph = u, gradients(self.residual, self.leaves, self.wanted, True, u)
         u, pulled = self.graph
         scalar = inner(pulled, tangents)
-        product = _or_zeros(gradients(scalar, [u], [True], False)[0], u)
+        product = _or_zeros(gradients(scalar, [u], [True], False, order=0)[0], u)
         if first:
             # ⟨u, Bt⟩ = ⟨Bᵀu, t⟩, unless a backward in the graph has no derivative of its own.
             sizes = inner(*([t if t is None else t.abs() for t in g] for g in (pulled, tangents)))
             expected, size = doubles(torch.stack([scalar, sizes]))
             slack = torch.finfo(u.dtype).eps ** 0.25 * (size + np.abs(product).sum())
-            if abs(doubles(u) @ product - expected) > slack:
+            if abs(np.vdot(doubles(u), product) - expected) > slack:
                 self.graph = None
                 raise SolveFailed(
                     "cannot be applied to a vector, because the residual holds a custom Function "

@@ -1,82 +1,111 @@
 """Evaluating the user's torch code so that its graph can be trusted."""
 
-from collections.abc import Iterator, Sequence
+import inspect
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
 
+from .._calls.closures import Reads
+from .._data import sparse
 from .._data.arrays import inexact, widened
 from .._shared import nests
-from .._shared import torch_private as private
+from .._shared.graph import walk
 from .._shared.nests import is_tensor
-from .unfused import UNFUSED
+from .._shared.ops.correct import correct
+from .._shared.ops.table import DETACHED
+from .._shared.undo import Undo
 
 # In single precision these may run in TF32, whose three digits make an exact root look wrong.
 _PRODUCTS = ("mm", "mv", "matmul", "linear", "conv", "einsum", "tensordot", "attention")
+_CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "cfloat")
+# These read one triangle, but are differentiated as functions of the symmetric part.
+_OF_SYMMETRIC = (
+    "cholesky",
+    "linalg_cholesky",
+    "linalg_cholesky_ex",
+    "linalg_eigh",
+    "linalg_eigvalsh",
+)
+_NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
 
-class Watch(TorchFunctionMode):
-    """Stands between a residual and torch.
+class Watch(Reads):
+    """Stands between a residual and torch. Enter it only inside `recorded`, which removes it.
 
-    It writes out the fused ops of `unfused.py`, and with `widen` it lets constants of lower
-    precision meet doubles. Enter it only inside `recorded`, which removes it whatever happens.
+    With `widen`, the code runs in double precision whatever dtypes it names or holds.
     """
 
-    def __init__(self, widen: bool) -> None:
-        super().__init__()
+    def __init__(self, own: Sequence[Tensor], widen: bool) -> None:
+        super().__init__(own, trusts_detach=True)
         self.widen = widen
-        self.widened = False  # whether the code held such a constant
-        self.differentiates = False  # whether the code calls autograd itself
-        self._transformed: dict[int, Tensor] = {}
+        self.widened = False  # whether the code held a constant of lower precision
+        self.detached = ""  # the name of a function that it called, and that torch detaches
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, narrow = kwargs or {}, False
-        for t in _tensors((*args, *kwargs.values())):
-            if inexact(t.dtype):
-                narrow = narrow or t.dtype not in (torch.float64, torch.complex128)
-                if private.is_tracked_by_transform(t):
-                    self._transformed[id(t)] = t
+    def call(self, func: Any, args: Any, kwargs: Any, tensors: Sequence[Tensor]) -> Any:
+        name = getattr(func, "__name__", "")
         if func is torch.autograd.grad:
-            self.differentiates = True
-        name, func = getattr(func, "__name__", ""), UNFUSED.get(func, func)
-        if not (narrow and self.widen) or (name.endswith("_") and not name.endswith("__")):
+            with Undo() as undo:
+                correct(walk(t.grad_fn for t in args[0] if isinstance(t, Tensor)), undo)
+                return func(*args, **kwargs)
+        if func in DETACHED:
+            self.detached = name.removeprefix("special_")
+        elif name in _OF_SYMMETRIC and args and args[0].numel():
+            args = _symmetrised(args[0]), *args[1:]
+        elif func in _NORMS:
+            # The running statistics are left alone: a residual is evaluated many times for a call.
+            args, kwargs = (), inspect.signature(func).bind(*args, **kwargs).arguments
+            if kwargs[_NORMS[func]]:
+                kwargs.update(running_mean=None, running_var=None)
+        func = sparse.PRODUCTS.get(func, func)
+        if not self.widen or (name.endswith("_") and not name.endswith("__")):
             return func(*args, **kwargs)
+        if name in _CASTS or not any(map(_is_narrow, tensors)):
+            result = func(*args, **kwargs)
+            if not _is_narrow(result) or (name in _CASTS and _is_narrow(args[0])):
+                return result
+            if name in _CASTS:
+                return args[0].to(result.device, widened(result.dtype))
+            with suppress(TypeError):  # it takes no dtype
+                return func(*args, **{**kwargs, "dtype": widened(result.dtype)})
+            return result
         if not any(product in name for product in _PRODUCTS):
             try:
-                return func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                if not (
+                    _is_narrow(result) and not all(map(_is_narrow, filter(_is_inexact, tensors)))
+                ):
+                    return result
             except RuntimeError:  # most likely an op that refuses mixed precisions
                 if name.startswith(("__i", "__set")):  # it would write to a copy
                     raise
+            else:  # a double without axes does not promote a single with them
+                if name.startswith("__i"):
+                    return result
+                return func(*nests.map_leaves(_widen, args), **nests.map_leaves(_widen, kwargs))
         self.widened = True
-        args, kwargs = nests.map_leaves(_widen, (args, kwargs))
-        return func(*args, **kwargs)
-
-    def transformed(self) -> list[Tensor]:
-        """Return the tensors of running `torch.func` transforms that the code used.
-
-        Inside a node they look like constants. Transforms that the code began have ended by now.
-        """
-        return [t for t in self._transformed.values() if private.is_tracked_by_transform(t)]
+        return func(*nests.map_leaves(_widen, args), **nests.map_leaves(_widen, kwargs))
 
 
-def _tensors(arguments: Sequence[Any]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, (tuple, list)):
-            yield from _tensors(argument)
+def _is_inexact(t: Tensor) -> bool:
+    return inexact(t.dtype)
+
+
+def _is_narrow(value: Any) -> bool:
+    return isinstance(value, Tensor) and widened(value.dtype) != value.dtype
 
 
 def _widen(leaf: Any) -> Any:
     return leaf.to(widened(leaf.dtype)) if is_tensor(leaf) else leaf
 
 
-def depends_on_others(result: Tensor, nodes: Sequence[Any], own: Sequence[Tensor]) -> bool:
-    """Tell whether a result has a tangent, or its `nodes` reach a leaf other than `own`."""
-    if private.in_forward_mode() and forward_ad.unpack_dual(result).tangent is not None:
-        return True
-    ids = {id(t) for t in own}
-    return any(hasattr(node, "variable") and id(node.variable) not in ids for node in nodes)
+def _symmetrised(matrix: Tensor) -> Tensor:
+    """Return the symmetric part of a matrix that is nearly that, so value and derivative agree."""
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
+        return matrix
+    mean = (matrix + matrix.mH) / 2
+    skew, size = (t.detach().abs().amax((-2, -1), keepdim=True) for t in (matrix - mean, mean))
+    return mean.where(skew <= 1e-4 * size, matrix)
