@@ -20,9 +20,8 @@ def leaf(values):
 
 def marked(x, c, option):
     options = {"is_diff_in": [True, False]} if option == "in" else {"is_diff_out": [False]}
-    inner = ca.Function(
-        "inner", [x, c], [ca.sumsqr(c) + (option == "in") * x], ["x", "c"], ["y"], options
-    )
+    a, b = ca.SX.sym("a"), ca.SX.sym("b", 4)
+    inner = ca.Function("inner", [a, b], [ca.sumsqr(b) + (option == "in") * a], options)
     return inner(x, c) + x * c[0]
 
 

@@ -41,6 +41,11 @@ def from_casadi(
         import casadi
     except ImportError as error:
         raise ImportError("from_casadi needs CasADi: install gradwright-bridge[casadi].") from error
+    if tuple(map(int, casadi.__version__.split(".")[:2])) < (3, 8):
+        raise ImportError(
+            f"from_casadi needs CasADi 3.8 or later, but found {casadi.__version__}, with which "
+            "solvers inside a map get wrong derivatives. Upgrade it."
+        )
     if not isinstance(function, casadi.Function):
         raise TypeError(
             f"`function` must be a casadi.Function, but got {templates.describe(function)}."
