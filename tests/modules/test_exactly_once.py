@@ -69,6 +69,19 @@ def test_a_ruled_function_out_of_sight_raises_and_another_does_not(hide, around)
         gradient(model, x)
 
 
+def test_a_weight_that_is_rounded_in_another_thread_raises():
+    model = Lambda(lambda x: x.round() * in_thread(torch.round)(model.weight))
+    model.weight = nn.Parameter(torch.ones(1))
+    with override(model, {torch.round: TRIPLE}), pytest.raises(RuntimeError, match="cannot reach"):
+        model(torch.ones(1))
+
+
+def test_an_op_inside_another_is_no_miss_under_nested_transforms():
+    model = Lambda(lambda x: F.dropout(x, 1e-9) * x)
+    with override(model, {torch.mul: TRIPLE}):
+        assert torch.func.grad(torch.func.grad(model))(torch.tensor(1.0)).item() == 6
+
+
 def test_a_scripted_module_of_a_ruled_class_is_refused():
     model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Tanh()))
     with pytest.raises(ValueError, match=r"'1'.*TorchScript"), override(model, {nn.Tanh: TRIPLE}):

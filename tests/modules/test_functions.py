@@ -44,6 +44,8 @@ SPELLINGS = {
     torch.clamp_min: [lambda x: x.clamp(0), lambda x: x.clip_(min=0, max=None)],
     F.relu6: [nn.ReLU6(), nn.ReLU6(inplace=True), lambda x: F.hardtanh_(x, 0, 6)],
     F.hardtanh: [nn.ReLU6(), F.relu6],
+    torch.square: [lambda x: x**2, lambda x: x.pow_(2.0)],
+    operator.pow: [torch.square, Tensor.square_],
     torch.maximum: [lambda x: x.max(x.T)],
     torch.min: [lambda x: torch.minimum(x, x.T)],
     torch.where: [

@@ -53,3 +53,12 @@ def test_a_first_derivative_that_torch_gets_wrong_raises_under_a_rule():
     layer = ruled(Lambda(lambda x: torch.ldexp(x, torch.tensor([-1]))), rules.ScaleGradient(2))
     with pytest.raises(RuntimeError, match=r"ldexp.*ScaleGradient"):
         gradient(layer, torch.ones(1))
+
+
+def test_a_faulty_op_is_corrected_where_forward_runs_again():
+    layer = ruled(Lambda(lambda a, b: a.sinc() + 0 * b), rules.ClipGradient(100))
+    x, expected = torch.zeros(1, requires_grad=True), pytest.approx(-(torch.pi**2) / 3)
+    (first,) = torch.autograd.grad(layer(x, x), x, create_graph=True)
+    assert torch.autograd.grad(first, x)[0].item() == expected
+    second = torch.func.jacrev(torch.func.grad(lambda x: layer(x, x).sum()))
+    assert second(x).item() == expected

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ._functions.calls import UNSEARCHED, FastPath, FunctionRules, Operation
+from ._functions.calls import UNSEARCHED, FunctionRules, Operation
+from ._functions.fast_path import FastPath
 from ._functions.guide import Guide
 from ._functions.spellings import is_torch_function, spelling_of
 from ._placing.attach import install, refuse_out_proj

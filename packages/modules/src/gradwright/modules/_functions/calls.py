@@ -19,9 +19,7 @@ from .._shared import nests
 from .._shared.torch_private import (
     enclosing_functions,
     function_of,
-    in_forward_mode,
     in_function_forward,
-    in_transform,
     inline_or_eager,
     maybe_checkpointed,
     next_sequence_number,
@@ -131,30 +129,10 @@ class FunctionRules(Wrapper):
             if (function_of(node), scope) in call.functions:
                 restore_in_backward(node, scope)
         if scope.guide is None:
-            refuse_unseen(nodes, scope.rules, call.seen, inputs, start)
+            refuse_unseen(nodes, scope.rules, call.seen, self._module, inputs, start)
         else:  # It checks every node, whatever made it.
             scope.guide.finish(result, nodes)
         return result
-
-
-class FastPath(Wrapper):
-    """The `forward` of torch's encoder, which zeroes padding in inference if it meets no mode."""
-
-    def _in_force(self) -> bool:
-        return True  # Without scopes it does nothing.
-
-    def _culprit(self) -> str:
-        return "the rules on functions"
-
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        forward = self._beneath(self._module)
-        if is_dynamo_compiling() or in_transform() or in_forward_mode() or in_function_forward():
-            return forward(*args, **kwargs)
-        values = [*nests.leaves((args, kwargs)), *self._module.parameters()]
-        if torch.is_grad_enabled() and any(getattr(v, "requires_grad", False) for v in values):
-            return forward(*args, **kwargs)
-        needed = [s for s in active_scopes() if any(r.has_forward() for r in s.rules.values())]
-        return within(needed, forward, *args, **kwargs)
 
 
 class _RuledScope(Scope):

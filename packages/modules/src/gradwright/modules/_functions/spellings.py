@@ -45,15 +45,8 @@ _SYNONYMS = {
     **{f"arc{name}": f"a{name}" for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
 }
 _RESPELLED = {
-    "relu6",
-    "hardtanh",
-    "clamp",
-    "clamp_min",
-    "clamp_max",
-    "max",
-    "min",
-    "maximum",
-    "minimum",
+    *("relu6", "hardtanh", "square", "pow", "clamp", "clamp_min", "clamp_max"),
+    *("max", "min", "maximum", "minimum"),
 }
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
 _SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.embedding)
@@ -101,6 +94,10 @@ def respelled(
         return functional.hardtanh, (x,), {"min_val": 0.0, "max_val": 6.0, "inplace": inplace}
     if op == "hardtanh" and rest == [0, 6]:
         return functional.relu6, (x,), {"inplace": inplace}
+    if op == "square":
+        return torch.Tensor.pow_ if inplace else torch.pow, (x, 2), {}
+    if op == "pow" and not spelling.swapped and type(rest[0]) in (int, float) and rest[0] == 2:
+        return torch.square_ if inplace else torch.square, (x,), {}
     if op in ("clamp_min", "clamp_max"):
         return torch.clamp_ if inplace else torch.clamp, (x,), {op[-3:]: rest[0]}
     if op in ("max", "min") and len(rest) == 1 and isinstance(rest[0], torch.Tensor):

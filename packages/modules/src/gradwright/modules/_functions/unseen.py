@@ -7,12 +7,13 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from .._runtime.reach import call_of, nodes_of
 from .._shared.graph import is_custom, notes_on, op_name, walk
-from .._shared.torch_private import next_sequence_number, sequence_number
+from .._shared.torch_private import in_transform, next_sequence_number, sequence_number
+from .._state.owners import holdings
 
 _PRODUCTS = ("mm", "bmm", "addmm", "mv", "dot")
 # The nodes that an op leaves, where they do not have its name.
@@ -43,7 +44,7 @@ class Seen:
 
     def note(self, start: int, result: Any) -> None:
         if next_sequence_number() > start:
-            plain = type(result) is Tensor and result.grad_fn is not None
+            plain = type(result) is Tensor and result.grad_fn is not None and not in_transform()
             self.calls.append((start, [result.grad_fn] if plain else nodes_of(result)))
 
     def nodes(self) -> set[Node]:
@@ -78,19 +79,28 @@ def graph_of_call(result: Any, inputs: list[Node], key: object) -> list[Node]:
 
 
 def refuse_unseen(
-    nodes: list[Node], ops: Collection[str], seen: Seen, inputs: list[Node], start: int
+    nodes: list[Node],
+    ops: Collection[str],
+    seen: Seen,
+    model: nn.Module,
+    inputs: list[Node],
+    start: int,
 ) -> None:
     """Raise if one of `nodes` is a ruled op of this call of the model that no scope has seen."""
     names = {name: op for op in ops for name in _NODES.get(op, [op.replace("_", "")])}
     names["differentiablegraph"] = next(iter(ops))  # TorchScript has fused what it holds
     suspects = [node for node in nodes if _plain_name(node.name()) in names and not is_custom(node)]
-    known, this_call, ends = seen.nodes() if suspects else (), next_sequence_number(), set(inputs)
-    for node in suspects:
-        # What was computed before the call, and is only read by it, is none of its business.
-        if node not in known and any(
-            earlier in ends or start <= sequence_number(earlier) < this_call
-            for earlier in walk([node])
-        ):
+    known, end = seen.nodes() if suspects else (), next_sequence_number()
+    for node in (node for node in suspects if node not in known):
+        # What was computed before the call, and is only read by it, is none of its business. Each
+        # thread numbers its own nodes, so one that follows from a parameter alone may be either.
+        earlier = walk([node])
+        held = [value for _, value in holdings(list(model.modules()), traced=False)]
+        sources = {
+            *inputs,
+            *(() if node in walk(nodes_of(held)) else nodes_of([*model.parameters()])),
+        }
+        if any(other in sources or start <= sequence_number(other) < end for other in earlier):
             raise RuntimeError(
                 f"the rule on the function `{names[_plain_name(node.name())]}` cannot reach a part "
                 f"of the model ({op_name(node).rpartition(':')[2]}) that runs in another thread or "

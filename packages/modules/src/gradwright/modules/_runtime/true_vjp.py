@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .._shared import nests
+from .._shared.graph import walk
 from .._shared.ops.correct import correct
 from .._shared.torch_private import BUFFERS, base_of, layers_of, outside_vmaps, traceable_grad
 from .._shared.undo import Undo, interruptible
@@ -154,12 +155,16 @@ class ReplayedGraph:
         if not given:
             return [None] * len(indices)
 
+        nodes: list[Node] = []
+
         def run(twins: dict[int, int], *varied: Tensor) -> list[Tensor]:
             table = list(tensors)
             for index, tensor in zip(indices, varied, strict=True):
                 table[index] = tensor
             outputs: list[Tensor] = []
             nests.extract(self.replay.run(table, twins), outputs)
+            ends = {tensor.grad_fn for tensor in varied}
+            nodes[:] = walk([outputs[at].grad_fn for at in given], ends.__contains__)
             return [outputs[at].clone() for at in given]  # one may be a saved tensor itself
 
         # Each place in which a tensor was passed has a gradient of its own, unless the layer
@@ -169,7 +174,9 @@ class ReplayedGraph:
             with outside_vmaps(tensors):  # that of `jacrev` would refuse a dropout
                 again, pull_back = torch.func.vjp(partial(run, twins), *varied)[:2]
             if not any(map(_differs, again, [tensors[self.first + at] for at in given])):
-                gradients: Gradients = pull_back(list(given.values()))
+                with Undo() as undo:
+                    correct(nodes, undo, math.inf if torch.is_grad_enabled() else 1)
+                    gradients: Gradients = pull_back(list(given.values()))
                 return gradients
         raise RuntimeError(
             f"{self.culprit} runs forward again for its true gradient, as it must under torch.func "
