@@ -168,7 +168,7 @@ def _on_one_side(change: Callable[[float], Array], slope: Array, noise: Array, s
     def miss(h: float) -> Array:
         return change(side * h) - side * h * slope
 
-    rows = np.asarray(np.abs(miss(1e-7)) > 1e-12 * np.abs(slope) + noise)
+    rows: Array = np.asarray(np.abs(miss(1e-7)) > 1e-12 * np.abs(slope) + noise)
     if rows.any():
         rows &= np.abs(miss(1e-6)) < 20 * np.abs(miss(1e-7))
     if not rows.any():
