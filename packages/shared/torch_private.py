@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, lru_cache, partial
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -102,6 +103,16 @@ def has_hooks(node: Node) -> bool:
     return bool(handle.hooks_dict_ref())
 
 
+def node_hooks(node: Node) -> list[list[Callable[..., Any]]]:
+    """The Python hooks that run before the node, and those that run after it."""
+    found = []
+    for register in (node.register_prehook, node.register_hook):
+        handle = register(print)
+        handle.remove()
+        found.append(list((handle.hooks_dict_ref() or {}).values()))
+    return found
+
+
 def other_hooks_beside(handle: RemovableHandle) -> bool:
     """Whether other Python hooks are registered where the hook of `handle` is."""
     return len(handle.hooks_dict_ref() or ()) > 1
@@ -132,6 +143,37 @@ def apply_node(node: Node, *cotangents: Tensor | None) -> tuple[Tensor | None, .
     finally:
         core._set_graph_exec_group(group)
     return gradients if isinstance(gradients, tuple) else (gradients,)
+
+
+def call_node(node: Node, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """Run a node alone: no hook runs, and broadcasts are not summed. There is a result for each
+    of `next_functions`, but within a backward pass only for those that the pass needs.
+    """
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        gradients = node(*cotangents)  # type: ignore[operator]
+        return gradients if isinstance(gradients, tuple) else (gradients,)
+    given = [
+        torch.zeros(y.shape, dtype=y.dtype, device=y.device) if g is None else g
+        for g, y in zip(cotangents, results_of(node), strict=True)
+    ]
+    ctx: Any = node
+    returned = ctx.apply(*given)
+    returned = returned if isinstance(returned, tuple) else (returned,)
+    needed = compress(returned, ctx.needs_input_grad)
+    return tuple(None if below is None else next(needed) for below, _ in node.next_functions)
+
+
+def call_for_all_inputs(
+    node: Node, cotangents: Sequence[Tensor | None]
+) -> tuple[Tensor | None, ...]:
+    """As `call_node`, with all results. It runs in a pass of its own, one that needs everything."""
+    found, outer = [], core._get_graph_exec_group() or running_backward_id()
+    with torch.enable_grad():
+        leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: found.append(call_node(node, cotangents)))
+    with recomputations_of(outer):
+        leaf.backward()
+    return found[0]
 
 
 def is_module_hook(node: Node) -> bool:
@@ -226,6 +268,53 @@ def recomputing_under(key: Any) -> Iterator[None]:
         yield
     finally:
         core._set_graph_exec_group(before)
+
+
+@contextmanager
+def recomputations_of(backward_id: Any) -> Iterator[None]:
+    """Read checkpointed tensors from what that backward pass has recomputed, if it is not -1."""
+    before = core._get_graph_exec_group()
+    try:
+        if before is None:
+            core._set_graph_exec_group(object() if backward_id == -1 else backward_id)
+        yield
+    finally:
+        core._set_graph_exec_group(before)
+
+
+def checkpoint_of(slot: Any) -> object:
+    """An object that all slots of one checkpointed region share; None for any other slot."""
+    hook = slot.unpack_hook
+    return hook if hook and type(slot.data) is torch.utils.checkpoint._Holder else None
+
+
+class _NeverEmptied(dict[Any, Any]):
+    def __setitem__(self, key: Any, handle: Any) -> None:
+        if handle is not None:
+            super().__setitem__(key, handle)
+
+
+class Rereading:
+    """Within this context, what `node` has saved in a checkpoint can be read any number of times.
+
+    Entering recomputes the region if need be. Afterwards the node can still run once, unless its
+    tensors are to be let go because it is `done`.
+    """
+
+    def __init__(self, node: Node, done: bool = False) -> None:
+        self._slots, self._done = [slot for slot in saved_slots(node) if checkpoint_of(slot)], done
+
+    def __enter__(self) -> None:
+        for slot in self._slots:
+            slot.data.handles = _NeverEmptied(slot.data.handles)
+        if self._slots:
+            self._slots[0].unpack_hook(self._slots[0].data)
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for slot in self._slots:
+            slot.data.handles = dict(slot.data.handles)
+            if self._done and kind is None:
+                slot.unpack_hook(slot.data)
 
 
 def saved_tensor_hooks() -> Any:
@@ -341,6 +430,10 @@ def version_of(tensor: Tensor) -> int:
 def keeping_version(tensor: Tensor) -> AbstractContextManager[Any]:
     """Within this context, changes in place to `tensor` are not counted."""
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(tensor)
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    core._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -506,6 +599,11 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
 
 
 # Kernels
+
+
+def has_kernel(op: str, device: torch.device) -> bool:
+    key = core._dispatch_key_for_device(device.type)
+    return bool(core._dispatch_has_kernel_for_dispatch_key(op, key))
 
 
 @cache
@@ -688,6 +786,16 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         core._pop_torch_function_stack()
     for mode in modes:
         core._push_on_torch_function_stack(mode)
+
+
+class mode_set_aside:
+    """Within this context the innermost `TorchFunctionMode` is off."""
+
+    def __enter__(self) -> None:
+        self._mode = core._pop_torch_function_stack()
+
+    def __exit__(self, *_: object) -> None:
+        core._push_on_torch_function_stack(self._mode)
 
 
 def restore_default_device() -> None:

@@ -58,10 +58,13 @@ def assert_exact(outputs, inputs, tolerance=1e-11, expected=None):
     assert_near(as_matrix(actual), matrix, tolerance)
     assert_near(jacobian.gramian(outputs, inputs), matrix @ matrix.T, tolerance)
     assert_near(jacobian.row_norms(outputs, inputs) ** 2, matrix.square().sum(1), tolerance)
-    for tensor in inputs:
-        tensor.grad = None
-    weights = jacobian.aggregate_backward(outputs, Ramp(), inputs=inputs, retain_graph=True)
-    assert_near(flat_grads(inputs), weights.double() @ matrix, 10 * tolerance)
+    for max_memory in (None, 0):  # The update comes from what was kept, and from a second pass.
+        for tensor in inputs:
+            tensor.grad = None
+        weights = jacobian.aggregate_backward(
+            outputs, Ramp(), inputs=inputs, retain_graph=True, max_memory=max_memory
+        )
+        assert_near(flat_grads(inputs), weights.double() @ matrix, 10 * tolerance)
     return {route.path for route in jacobian.explain(outputs, inputs)}
 
 

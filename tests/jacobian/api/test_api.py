@@ -92,7 +92,7 @@ def test_default_inputs_are_all_leaves_for_backward_and_parameters_for_the_rest(
     rows = as_matrix(loop_rows(losses, list(model.parameters())))
     assert_near(jacobian.gramian(losses), rows @ rows.T)
     jacobian.aggregate_backward(losses, Sum(), retain_graph=True)
-    assert x.grad is None
+    assert x.grad is not None
     assert_near(flat_grads(model.parameters()), rows.sum(0))
     jacobian.backward(losses)
     assert x.jac.shape == (4, 4, 3)

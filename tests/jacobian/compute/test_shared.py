@@ -51,7 +51,7 @@ CASES = {
     "a balancing loss": (lambda y, model: per_sample(y) + y.softmax(1).mean(0).square().sum(), 1),
     "a mean inside": (lambda y, model: per_sample(y - y.mean(0)), 3),
     "one within another": (lambda y, model: per_sample((c := y - y.mean()) / c.square().mean()), 2),
-    "several for each sample": (lambda y, model: y.square() + decay(model), 3),
+    "several for each sample": (lambda y, model: y.square() + decay(model), 5),
 }
 
 
@@ -62,7 +62,7 @@ def test_shared_scalars(name, model):
     assert assert_proved(losses, model.parameters()) <= {"factors", "rows"}
     with counting_passes() as passes:
         jacobian.gramian(losses)
-    assert len(passes) == 1 + more_passes
+    assert len(passes) == 2 + more_passes  # One is short: it ends where the scalars are used.
 
 
 def test_a_parameter_that_only_the_penalty_uses_and_one_that_is_dense(model):

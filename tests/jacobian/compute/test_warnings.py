@@ -101,10 +101,3 @@ def test_a_view_of_a_weight_taken_afterwards_is_refused_and_another_branch_is_ze
     with pytest.raises(ValueError, match="the objectives are not computed from"):
         jacobian.jac(losses, taken(layer.weight))
     assert not jacobian.jac(losses, hidden.sin())[0].any()
-
-
-def test_a_hook_that_would_follow_the_accumulation_is_pointed_out():
-    layer = nn.Linear(3, 4)
-    layer.bias.register_post_accumulate_grad_hook(lambda p: None)
-    (warning,) = warned(lambda: jacobian.aggregate_backward(layer(torch.randn(6, 3)), Mean()))
-    assert "post-accumulate-grad hook" in str(warning.message)

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from gradwright import jacobian
 from gradwright.jacobian import aggregate_backward, aggregation, jac_to_grad, mtl_backward
 from gradwright.jacobian._api.gramians import problem
-from gradwright.jacobian._compute.core import differentiate
+from gradwright.jacobian._compute.core import Differentiation
 from gradwright.jacobian._distributed import exchange
 from gradwright.jacobian._distributed.columns import Columns
 from gradwright.jacobian._distributed.ranks import Declaration, Ranks
@@ -63,7 +63,7 @@ def test_any_range_of_columns_is_that_of_the_dense_jacobian(in_float64):
     losses = model(torch.randint(13, (10, 2)))
     request, objectives = problem(losses, "losses", model, "auto")
     with differentiating(request):
-        whole = differentiate(request, objectives).finish()
+        whole = Differentiation(request, objectives).jacobian()
     kinds = {type(block).__name__ for block in whole.blocks.values()}
     assert kinds >= {"DenseRows", "FactoredRows", "RegionRows", "SharedRows"}
     rows = loop_rows(losses, request.inputs)

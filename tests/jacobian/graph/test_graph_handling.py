@@ -17,7 +17,6 @@ from gradwright.jacobian._linalg import memory, outer
 from gradwright.jacobian.aggregation import Mean, UPGrad
 from tests.jacobian.reference import (
     FAST,
-    Opaque,
     as_matrix,
     assert_exact,
     assert_near,
@@ -297,7 +296,7 @@ def test_a_jacobian_that_cannot_fit_is_refused_before_any_pass(monkeypatch):
     assert not passes
     assert jacobian.gramian(losses).shape == (512, 512)
     with pytest.raises(torch.OutOfMemoryError, match="explain"):
-        jacobian.gramian(Opaque.apply(losses.cumsum(0)))
+        jacobian.gramian(per_sample(out.cumsum(0)))
 
 
 def test_a_gramian_that_cannot_fit_is_refused_before_any_pass(monkeypatch):

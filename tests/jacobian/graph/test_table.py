@@ -67,6 +67,8 @@ def by_name(name):
 
 
 EXAMPLES = {
+    "AsStridedBackward0": lambda x: (y := x.mean(-1, True)).as_strided(y.shape, y.stride()),
+    "AsStridedBackward1": lambda x: (y := x.mean(-1, True)).as_strided_(y.shape, y.stride()),
     "AcoshBackward0": lambda x: (x + 2).acosh(),
     "AddBackward1": lambda x: aten.add.Scalar(x, 2),
     "SubBackward1": lambda x: aten.sub.Scalar(x, 2),

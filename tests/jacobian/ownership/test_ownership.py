@@ -287,7 +287,7 @@ def test_a_hook_that_objects_to_large_gradients_is_served():
     model = mlp(3, 4, 2)
     out = model(torch.randn(5, 3))
     out.register_hook(guard)
-    assert assert_exact(per_sample(out), model.parameters()) == {"dense"}
+    assert assert_exact(per_sample(out), model.parameters()) <= FAST
 
 
 def test_a_leak_that_is_faint_in_float16_but_adds_up(device):
@@ -301,7 +301,7 @@ def test_a_leak_that_is_faint_in_float16_but_adds_up(device):
 def test_guided_backpropagation():
     model = mlp(3, 4, 2)
     losses = Guided.apply(model(torch.randn(6, 3))).sin().sum(1)
-    assert assert_exact(losses, model.parameters()) == {"dense"}
+    assert assert_exact(losses, model.parameters()) <= FAST
 
 
 def test_a_cotangent_that_is_overwritten_further_down():

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from tests.jacobian.reference import FAST, Opaque, assert_exact
+from tests.jacobian.reference import FAST, Opaque, as_matrix, assert_exact, loop_rows
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 
@@ -119,7 +119,10 @@ def run(program, steps, endings):
     hidden = F.linear(torch.randn(n, n, n), weights[0])
     for step, w, b in chosen:
         hidden = steps[step](hidden, weights[w], biases[b]).sin()
-    return assert_exact(endings[ending](hidden), weights + biases, tolerance=1e-9)
+    losses, params = endings[ending](hidden), weights + biases
+    rows = loop_rows(losses, params)
+    assume(not 0 < as_matrix(rows).abs().max() < 1e-9)  # That is a zero, and all else is rounding.
+    return assert_exact(losses, params, 1e-9, rows)
 
 
 @settings(max_examples=60)

@@ -66,7 +66,7 @@ def test_groupings_of_per_sample_losses_take_one_pass(name, model):
 
 
 @pytest.mark.parametrize("name", ["mask as index", "product", "matrix"])
-def test_groups_that_overlap_are_not_taken_for_apart(name, model):
+def test_groups_that_overlap_are_mixes_of_the_samples(name, model):
     each, domain = per_sample(model(torch.randn(B, 3))), torch.arange(B) % 4
     members = one_hot(domain)
     members[0, 1] = 1
@@ -75,7 +75,8 @@ def test_groups_that_overlap_are_not_taken_for_apart(name, model):
         "product": [(each * row).sum() for row in members],
         "matrix": members @ each,
     }[name]
-    assert assert_exact(losses, model.parameters()) <= {"dense", "pushed"}
+    assert_proved(losses, model.parameters())
+    assert all(f"the {B} terms" in route.reason for route in jacobian.explain(losses))
 
 
 def test_the_last_token_of_each_sequence(model):
@@ -152,7 +153,7 @@ def test_matrices_from_several_batches_take_a_pass_for_each_column(model, joined
 def test_one_objective_that_owns_most_units_does_not_pad_the_others(model):
     owners = torch.cat([torch.zeros(4000, dtype=torch.long), torch.arange(B)]).cpu()
     units = Units((len(owners), 1), (0,))
-    found = arrangements(units, [(range(B), labels.Labels(1, owners))], B)
+    found = arrangements(units, range(B), labels.Labels(1, owners), B)
     assert sum(arrange(torch.ones(units.view)).numel() for arrange in found) == len(owners)
     each = per_sample(model(torch.randn(len(owners), 3)))
     assert_proved(torch.zeros(B).index_add(0, owners.to(each.device), each), model.parameters())

@@ -1,12 +1,15 @@
 """Writing `.jac` and `.grad`: all of them or none."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from .._compute.notices import warn_once
+from .._graph.graph import Graph
 from .._shared import torch_private as private
+from .._shared.graph import edge_of
 from .arguments import tensor_list
 
 
@@ -73,21 +76,42 @@ def accumulate_grads(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> N
     _add(tensors, values, "grad")
 
 
-def accumulate_own_grads(params: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
-    """Add gradients that were made for `params`, which `check_receivers` has passed."""
-    _warn_of_accumulation_hooks(params)
+def accumulate_own_grads(
+    params: Sequence[Tensor], gradients: Sequence[Tensor], graph: Graph | None = None
+) -> None:
+    """Add gradients that were made for `params`, which `check_receivers` has passed.
+
+    The Python hooks on their accumulation run as in `.backward()`. Those in C++, DDP's, do not.
+    """
     pairs = zip(params, gradients, strict=True)
-    _add(params, [g.to(_grad_dtype(param) or g.dtype) for param, g in pairs], "grad")
+    values: list[Any] = [g.to(_grad_dtype(param) or g.dtype) for param, g in pairs]
+    after: dict[int, list[Callable[..., Any]]] = {}
+    with torch.no_grad():
+        for at, node in _hooked_accumulators(params, graph):
+            before, after[at] = private.node_hooks(node)
+            for hook in before:
+                (values[at],) = hook((values[at],)) or (values[at],)
+        given = [at for at, value in enumerate(values) if value is not None]
+        _add([params[at] for at in given], [values[at] for at in given], "grad")
+        for at in given:
+            for hook in private.accumulation_hooks(params[at]):
+                hook(params[at])
+            for hook in after.get(at, ()):
+                hook((), (values[at],))
 
 
-def _warn_of_accumulation_hooks(params: Iterable[Tensor]) -> None:
-    if (hooked := next(filter(private.accumulation_hooks, params), None)) is not None:
-        message = (
-            f"A parameter of shape {tuple(hooked.shape)} has a post-accumulate-grad hook, which "
-            "does not run: Jacobian descent writes `.grad` after the backward passes. Do that "
-            "hook's work, such as an optimiser step, after this call."
-        )
-        warn_once(hooked, "accumulation hook", message)
+def _hooked_accumulators(
+    params: Sequence[Tensor], graph: Graph | None
+) -> Iterator[tuple[int, Node]]:
+    """Yield the positions and accumulating nodes of those `params` that may have hooks there."""
+    if graph is not None and graph.native and not graph.hooked:
+        return
+    for at, param in enumerate(params):
+        if graph is not None and (edge := graph.edge_of(param)) is not None:
+            if param.is_leaf:
+                yield at, graph.node(edge[0])
+        elif graph is None and param.is_leaf and (found := edge_of(param)) is not None:
+            yield at, found[0]
 
 
 def _grad_dtype(tensor: Tensor) -> torch.dtype | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor, nn
@@ -38,6 +38,11 @@ def tensor_list(value: Tensors, name: str, *, modules: bool = True) -> list[Tens
             tensors.append(entry)
         elif modules and isinstance(entry, nn.Module):
             tensors += entry.parameters()
+        elif isinstance(entry, map):  # GradScaler takes a dict for the characters of its keys.
+            raise TypeError(
+                f"`{name}[{at!r}]` must be a tensor, but is a map, as `scaler.scale` makes of a "
+                "dict. Scale each entry: `{name: scaler.scale(loss) for name, loss in ...}`."
+            )
         else:
             raise TypeError(f"`{name}[{at!r}]` must be a tensor, but is {type(entry).__name__}.")
     return tensors
@@ -172,6 +177,13 @@ def check_options(method: str, chunk_size: int | None = None) -> None:
         raise ValueError(
             f"`parallel_chunk_size` must be None or a positive integer, but is {chunk_size!r}."
         )
+
+
+def check_max_memory(value: float | None) -> None:
+    if value is not None and (
+        isinstance(value, bool) or not (isinstance(value, Real) and value >= 0)
+    ):
+        raise ValueError(f"`max_memory` must be None or a number of bytes, but is {value!r}.")
 
 
 def checked_loss_scale(value: float | Tensor) -> float:

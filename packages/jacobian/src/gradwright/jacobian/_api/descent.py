@@ -15,7 +15,7 @@ from .._distributed.ranks import RowMode, ranks_of
 from .._graph.passes import differentiating
 from .._linalg.precision import at_least_float32
 from .._shared.undo import interruptible
-from ..aggregation._apply import AnyAggregator, Needs, Update, discards_rows, needs
+from ..aggregation._apply import AnyAggregator, Needs, Update, all_or_nothing, discards_rows, needs
 from . import arguments
 from .accumulate import accumulate_own_grads, check_receivers
 from .step import Problem, Report, Step, Weights
@@ -36,6 +36,7 @@ def aggregate_backward(
     local: bool = ...,
     report: Report | None = ...,
     method: Method = ...,
+    max_memory: float | None = ...,
 ) -> dict[str, Tensor] | None: ...
 
 
@@ -53,6 +54,7 @@ def aggregate_backward(
     local: bool = ...,
     report: Report | None = ...,
     method: Method = ...,
+    max_memory: float | None = ...,
 ) -> Tensor | None: ...
 
 
@@ -70,6 +72,7 @@ def aggregate_backward(
     local: bool = False,
     report: Report | None = None,
     method: Method = "auto",
+    max_memory: float | None = None,
 ) -> Weights:
     """Add `aggregator(J)` to the inputs' `.grad`, where J is the Jacobian of `losses`.
 
@@ -80,7 +83,8 @@ def aggregate_backward(
             step. If there are none, a norm aggregator gives zeros.
         aggregator: One of `gradwright.jacobian.aggregation`, or any function `[m, n] -> [n]`.
         inputs: Tensors, a dict of them or a module; by default the graph's `nn.Parameter` leaves.
-            Frozen ones are skipped.
+            Frozen ones are skipped. By default the other leaves stay out of J, and get the
+            gradient of the weighted losses.
         at: Features, from which the losses are computed. J is then taken by these, and its
             aggregate goes down to the inputs in one pass. Along paths that avoid the features,
             the inputs get the sum of the objectives' gradients.
@@ -94,22 +98,30 @@ def aggregate_backward(
         local: In a job of several ranks, confirms that this rank aggregates on its own.
         report: Called with the step's `Conflicts`, which take no further backward pass.
         method: `"loop"` forces the reference: one backward pass for each row.
+        max_memory: The bytes of rows and factors that may be kept until the weights are known. If
+            they do not fit, the update takes a second pass. By default they are kept if that leaves
+            the peak near that of `.backward()`.
 
     Returns:
         The weight of each row of J, or None if the aggregator has no weights. For a dict of
         losses it is a dict with every name, and 0 for the absent.
     """
-    step = Step(aggregator, ranks_of(group, rows, local))
-    with step.agreement():
-        problem = step.problem(losses, inputs, method)
-        _check_receivers(problem.receivers)
-        features = None if at is None else step.features(problem, at)
-        step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
-    update = step.update(problem) if features is None else _at(step, problem, features)
-    weights = step.conclude(update)
-    accumulate_own_grads(problem.receivers, update.gradients)
+    step = Step(aggregator, ranks_of(group, rows, local), max_memory)
+    with all_or_nothing(aggregator):
+        with step.agreement():
+            problem = step.problem(losses, inputs, method, as_backward=True)
+            _check_receivers(problem.receivers)
+            features = None if at is None else step.features(problem, at)
+            step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
+        if features is None:
+            update = step.update(problem, may_free=not retain_graph)
+        else:
+            update = _at(step, problem, features)
+        weights, request = step.conclude(update), problem.request
+        receivers = [*problem.receivers, *(request.others[at] for at in update.others)]
+        accumulate_own_grads(receivers, [*update.gradients, *update.others.values()], request.graph)
     if not retain_graph:
-        problem.request.graph.release(problem.request.inputs)
+        request.graph.release([*request.inputs, *request.others])
     return weights
 
 
@@ -128,9 +140,12 @@ def _at(step: Step, problem: Problem, features: Features) -> Update:
     with step.together(), differentiating(problem.request):
         shares = ranks.layout.shares[list(ranks.holding.places)] if ranks else None
         gradients = features.gradients(update.gradients, shares)
+    count = len(problem.request.inputs)
     if ranks is not None:
-        sum_over_ranks(ranks, gradients)
-    return update._replace(gradients=gradients)
+        sum_over_ranks(ranks, gradients[:count])
+    size = 1 if ranks is None else ranks.size
+    others = {at: size * gradient for at, gradient in enumerate(gradients[count:])}
+    return update._replace(gradients=gradients[:count], others=others)
 
 
 @interruptible
@@ -146,6 +161,7 @@ def weighted_loss(
     report: Report | None = None,
     loss_scale: float = 1.0,
     method: Method = "auto",
+    max_memory: float | None = None,
 ) -> Tensor:
     """Return `Σ wᵢ · lossᵢ`, where the constants w are the aggregator's weights for the Gramian.
 
@@ -162,27 +178,30 @@ def weighted_loss(
         at: Features by which the Gramian is taken instead, with no pass through the trunk.
         loss_scale: The passes that choose the weights run on the losses times this, which keeps
             float16 gradients from underflowing. The result is not scaled.
+        max_memory: It has no effect, since each layer's rows are dropped as the pass leaves it.
     """
-    step = Step(aggregator, ranks_of(group, rows, local))
-    with step.agreement():
-        if needs(aggregator) is Needs.MATRIX:
-            raise TypeError(
-                "`aggregator` must have `.weights(G)` and no forward hooks for its update to be "
-                f"the gradient of a weighted loss, but is {aggregator!r}. Use `aggregate_backward`."
-            )
-        problem = step.problem(losses, inputs, method, arguments.checked_loss_scale(loss_scale))
-        if step.ranks is not None:
-            _check_for_ranks(problem)
-        features = None if at is None else step.features(problem, at)
-        step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
-    if features is None:
-        update = step.update(problem, combine=False)
-    else:
-        update = step.update_at(problem, features, combine=False)
-    step.conclude(update)
-    assert update.weights is not None
-    if discards_rows(aggregator) and loss_scale == 1 and update.gramian is not None:
-        _check_discarded(update.gramian, update.weights)
+    step = Step(aggregator, ranks_of(group, rows, local), max_memory)
+    with all_or_nothing(aggregator):
+        with step.agreement():
+            if needs(aggregator) is Needs.MATRIX:
+                raise TypeError(
+                    "`aggregator` must have `.weights(G)` and no forward hooks for its update to "
+                    f"be the gradient of a weighted loss, but is {aggregator!r}. Use "
+                    "`aggregate_backward`."
+                )
+            problem = step.problem(losses, inputs, method, arguments.checked_loss_scale(loss_scale))
+            if step.ranks is not None:
+                _check_for_ranks(problem)
+            features = None if at is None else step.features(problem, at)
+            step.declare(problem.objectives.count, problem.receivers, loss_scale, report)
+        if features is None:
+            update = step.update(problem, combine=False)
+        else:
+            update = step.update_at(problem, features, combine=False)
+        step.conclude(update)
+        assert update.weights is not None
+        if discards_rows(aggregator) and loss_scale == 1 and update.gramian is not None:
+            _check_discarded(update.gramian, update.weights)
     weights, ranks = update.weights.detach(), step.ranks
     if ranks is not None:
         weights = ranks.holding.weights(weights) * ranks.size
@@ -255,12 +274,15 @@ def jac_to_grad(
                 "With `optimize_gramian_computation=True`, `aggregator` must have `.weights(G)` "
                 f"and no forward hooks, but is {aggregator!r}."
             )
-    update = step.aggregate(jacobian)
-    weights = step.conclude(update)
-    used = [at in jacobian.blocks for at in range(len(jacobian.inputs))]
-    if step.ranks is not None and step.names is not None:  # as on one process, for absent heads
-        used = step.ranks.any(used)
-    accumulate_own_grads([*compress(jacobian.inputs, used)], [*compress(update.gradients, used)])
+    with all_or_nothing(aggregator):
+        update = step.aggregate(jacobian)
+        weights = step.conclude(update)
+        used = [at in jacobian.blocks for at in range(len(jacobian.inputs))]
+        if step.ranks is not None and step.names is not None:  # as on one process, for absent heads
+            used = step.ranks.any(used)
+        accumulate_own_grads(
+            [*compress(jacobian.inputs, used)], [*compress(update.gradients, used)]
+        )
     if not retain_jac:
         clear_jacs(jacobian.inputs)
     return weights

@@ -6,12 +6,15 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from .._compute.causes import op_name
-from .._compute.core import Differentiation, differentiate
+from .._compute.core import Differentiation
+from .._compute.stream import Stream
 from .._graph.passes import differentiating
-from .._linalg.composite import SharedRows
+from .._linalg.rows import Rows
 from .._shared.undo import interruptible
 from .arguments import tensor_list
 from .gramians import problem
+
+_EVIDENCE = {"proved": "proved", "tested": "measured node by node", "measured": "measured"}
 
 
 class Route(NamedTuple):
@@ -68,7 +71,8 @@ def explain(
     asked = None if values is None else tensor_list(values, "inputs")
     request, objectives = problem(outputs, "outputs", asked, "auto")
     with differentiating(request):
-        work = differentiate(request, objectives)
+        work = Differentiation(request, objectives)
+        work.stream(_Discard())
     outcomes = {id(tensor): _outcome(work, at) for at, tensor in enumerate(request.inputs)}
     explanation = Explanation(
         Route(
@@ -82,14 +86,29 @@ def explain(
     return explanation
 
 
+class _Discard:
+    def begin(self, stream: Stream) -> bool:
+        return False
+
+    def add(self, position: int, rows: Rows) -> None:
+        pass
+
+
 def _outcome(work: Differentiation, position: int) -> tuple[str, str]:
-    if position in work.remaining:
+    fast = work.fast
+    if position in work.remaining or (fast is not None and position in fast.obstacles):
         return "dense", str(work.why_dense(position))
-    if work.fast is None or position not in work.fast.paths:
+    if fast is None or position not in fast.paths:
         return "unused", "the outputs do not depend on it"
-    names, ownership = work.request.graph.structure.names, work.fast.ownership
-    uses = list({op_name(names[node]): None for node, _ in ownership.cuts[position].slots})
-    if isinstance(work.fast.rows.get(position), SharedRows):
+    names, cut = work.request.graph.structure.names, fast.ownership.cuts[position]
+    if cut.has_layers:
+        return fast.paths[position], str(work.why_dense(position))
+    uses = list({op_name(names[node]): None for node, _ in cut.slots})
+    if position in fast.sharing:
         uses.append("a term that all objectives share")
-    reason = f"used in {', '.join(uses)}; {ownership.evidence} that samples stay apart"
-    return work.fast.paths[position], reason
+    # Rows are pushed down from where objectives stay apart, whatever happens below.
+    apart = "samples stay apart" if cut.paths is not None else "objectives stay apart there"
+    reason = f"used in {', '.join(uses)}; {_EVIDENCE[fast.ownership.evidence]} that {apart}"
+    if fast.mix is not None:
+        reason += f", in the {fast.objectives.count} terms that the objectives mix"
+    return fast.paths[position], reason

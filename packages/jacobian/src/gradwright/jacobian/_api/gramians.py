@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._compute.core import Method, differentiate
+from .._compute.core import Differentiation, Method
 from .._compute.differentiable import differentiable_rows
+from .._compute.streamed import StreamedJacobian
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room
-from .._linalg.precision import at_least_float32, plain_modes
+from .._linalg.precision import at_least_float32
 from .._linalg.products import as_real_matrix
-from .._linalg.rows import DenseRows, Rows
 from .._shared.undo import interruptible
 from ..aggregation._base import known_gramians
 from . import arguments
@@ -48,9 +48,7 @@ def gramian(
             result = matrix @ matrix.T
     else:
         with differentiating(request):
-            jacobian = differentiate(request, objectives, method).finish()
-        with plain_modes(request.inputs):
-            result = jacobian.gramian(dtype)
+            result = StreamedJacobian(Differentiation(request, objectives, method)).gramian(dtype)
     known_gramians[result] = True
     return result
 
@@ -75,18 +73,8 @@ def row_norms(
             norms: Tensor = torch.linalg.vector_norm(_side_by_side(whole, torch.float64), dim=1)
             return norms.to(dtype)
     with differentiating(request):
-        work = differentiate(request, objectives, method)
-        jacobian = work.so_far()
-        with plain_modes(request.inputs):
-            squares = jacobian.squared_norms()
-        inputs = [request.inputs[at] for at in work.remaining]
-        for rows, parts in work.dense_chunks():
-            blocks: dict[int, Rows] = {
-                at: DenseRows(part) for at, part in enumerate(parts) if part is not None
-            }
-            chunk = Jacobian(rows.stop - rows.start, inputs, blocks)
-            squares[rows] += chunk.squared_norms().to(squares.device)
-    return squares.sqrt().to(at_least_float32(jacobian.dtype))
+        jacobian = StreamedJacobian(Differentiation(request, objectives, method))
+        return jacobian.squared_norms().sqrt().to(at_least_float32(jacobian.dtype))
 
 
 def _side_by_side(blocks: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._compute.core import Method, differentiate
+from .._compute.core import Differentiation, Method
 from .._compute.differentiable import differentiable_rows
 from .._graph.graph import Graph
 from .._graph.objectives import Objectives
 from .._graph.passes import Request, differentiating
 from .._linalg.memory import require_room
-from .._linalg.precision import plain_modes
 from .._shared.undo import interruptible
 from . import arguments
 from .stored import add_jacs, check_jac_receivers
@@ -109,9 +108,7 @@ def dense_jacobians(
     remedy = "`gramian`, `row_norms` and `aggregate_backward` work without forming it."
     require_room(objectives.count, request.inputs, "The dense Jacobian", remedy)
     with differentiating(request):
-        jacobian = differentiate(request, objectives, method, chunk_size).finish()
-    with plain_modes(request.inputs):
-        return jacobian.dense()
+        return Differentiation(request, objectives, method, chunk_size).jacobian().dense()
 
 
 def _objectives(

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._compute.core import Method, differentiate
+from .._compute.core import Differentiation, Keep, Method
 from .._graph.passes import differentiating
 from .._linalg.copies import copied
 from .._linalg.cross import add_cross
@@ -33,10 +33,11 @@ def linearize(
     """
     request, objectives = problem(outputs, "outputs", inputs, method)
     with differentiating(request):
-        work = differentiate(request, objectives, method)
-        if work.fast is not None:
-            work = work._replace(fast=work.fast._replace(rows=copied(work.fast.rows)))
-        return Linearization(work.finish(), found_inputs=inputs is None, named=_named(inputs))
+        work = Differentiation(request, objectives, method)
+        work.stream(keep := Keep())
+        blocks = copied(keep.blocks) | work.dense_rows()
+    jacobian = Jacobian(objectives.count, request.inputs, blocks)
+    return Linearization(jacobian, found_inputs=inputs is None, named=_named(inputs))
 
 
 class Linearization:
@@ -159,7 +160,7 @@ class Linearization:
 
     @functools.cached_property
     def _arithmetic(self) -> tuple[torch.dtype, bool]:
-        return self._jacobian.arithmetic()
+        return self._jacobian.inner_products(None).arithmetic
 
     def _checked(self) -> Jacobian:
         for at, (tensor, form) in enumerate(zip(self.inputs, self._forms, strict=True)):

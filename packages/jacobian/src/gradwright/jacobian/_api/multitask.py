@@ -146,7 +146,7 @@ def mtl_backward(
     if ranks is not None:
         exchanged = receivers if rows == "shared" else replicated
         sum_over_ranks(ranks, [gradients[id(parameter)] for parameter in exchanged])
-    accumulate_own_grads(receivers, list(gradients.values()))
+    accumulate_own_grads(receivers, list(gradients.values()), graph)
     add_jacs(shared, jacobians, names, heads=[*own, *replicated])
     if not retain_graph:
         graph.release([*shared, *own])

@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._compute.core import Method, differentiate
+from .._compute.core import Differentiation, Method
 from .._compute.features import Features
+from .._compute.streamed import StreamedJacobian, finish_as_backward
 from .._conflicts import Conflicts
 from .._distributed import fsdp
 from .._distributed.exchange import aggregate_across, aggregate_apart, check_aggregator
@@ -66,8 +67,10 @@ class Step:
         names: Those of this rank's objectives, and after the agreement those of all ranks'.
     """
 
-    def __init__(self, aggregator: AnyAggregator, ranks: Ranks | None) -> None:
-        self.aggregator, self.ranks = aggregator, ranks
+    def __init__(
+        self, aggregator: AnyAggregator, ranks: Ranks | None, max_memory: float | None = None
+    ) -> None:
+        self.aggregator, self.ranks, self.max_memory = aggregator, ranks, max_memory
         self.names: Names | None = None
         self._declaration = Declaration()
         self._report: Report | None = None
@@ -108,8 +111,13 @@ class Step:
         inputs: arguments.Tensors | None,
         method: Method,
         factor: float = 1,
+        *,
+        as_backward: bool = False,
     ) -> Problem:
-        """Check the arguments. The objectives are the losses times `factor`."""
+        """Check the arguments. The objectives are the losses times `factor`.
+
+        `as_backward` says that by default every leaf gets a gradient, as from `.backward()`.
+        """
         asked = None if inputs is None else self.located(arguments.tensor_list(inputs, "inputs"))
         losses, self.names = arguments.named_losses(given, "losses")
         if not any(loss.numel() for loss in self.located(losses)):
@@ -123,6 +131,7 @@ class Step:
             losses = [torch.empty(0, requires_grad=True)]
             asked = [nn.Parameter(torch.empty(0))] if asked is None else asked
         arguments.check_options(method)
+        arguments.check_max_memory(self.max_memory)
         outputs = arguments.checked_outputs(losses, "losses")
         if factor != 1:
             outputs = [loss.to(at_least_float32(loss.dtype)) * factor for loss in outputs]
@@ -137,7 +146,10 @@ class Step:
             self._declaration.settings["the parameters under FSDP2"] = shards.description
         elif self.ranks is not None and asked is None:
             self._declaration.describe_found("inputs", targets, graph, self.names)
-        request = Request(graph, targets, all_parameters=inputs is None)
+        others = []
+        if as_backward and inputs is None:
+            others = [leaf for leaf in graph.leaves() if not isinstance(leaf, nn.Parameter)]
+        request = Request(graph, targets, inputs is None, others)
         return Problem(losses, request, Objectives(outputs), method, shards)
 
     def features(self, problem: Problem, at: arguments.Tensors) -> Features:
@@ -184,7 +196,7 @@ class Step:
         if need is Needs.GRAMIAN or report is not None:
             require_gramian_room(m, torch.float64, inputs[0].device)
 
-    def update(self, problem: Problem, *, combine: bool = True) -> Update:
+    def update(self, problem: Problem, *, combine: bool = True, may_free: bool = False) -> Update:
         """Differentiate and aggregate. Without `combine`, the weights are all that is wanted."""
         request, objectives, aggregator = problem.request, problem.objectives, self.aggregator
         if problem.shards is not None and self._m:
@@ -194,13 +206,34 @@ class Step:
                 )
         if problem.shards is not None:
             return self.aggregate(Jacobian(0, problem.receivers, {}), combine=combine)
-        with self.together(), differentiating(request):
-            work = differentiate(request, objectives, problem.method)
-            if not discards_rows(aggregator) and work.overflows(scaled=self._scale != 1):
-                jacobian = Jacobian.not_finite(objectives.count, request.inputs)
-            else:
-                jacobian = work.finish()
-        return self.aggregate(jacobian, combine=combine)
+
+        def overflows() -> bool:
+            return not discards_rows(aggregator) and work.overflows(scaled=self._scale != 1)
+
+        with differentiating(request):
+            with self.together():
+                work = Differentiation(request, objectives, problem.method)
+                jacobian: Jacobian | StreamedJacobian
+                jacobian = streamed = StreamedJacobian(
+                    work,
+                    combines=combine,
+                    max_memory=self.max_memory,
+                    may_free=may_free,
+                    overflows=overflows,
+                )
+                if self.ranks is not None or needs(aggregator) is Needs.MATRIX or not self._m:
+                    jacobian = streamed.whole()
+            update = self.aggregate(jacobian, combine=combine)
+            if not combine:
+                return update
+            with self.together():
+                return update._replace(others=finish_as_backward(work, self.own_weights(update)))
+
+    def own_weights(self, update: Update) -> Tensor | None:
+        """Return the weights of this rank's objectives in a loss whose mean over ranks is right."""
+        if update.weights is None or self.ranks is None:
+            return update.weights
+        return self.ranks.holding.weights(update.weights) * self.ranks.size
 
     def update_at(self, problem: Problem, features: Features, *, combine: bool = True) -> Update:
         """As `update`, for the Jacobian by the features. The gradients are theirs."""
@@ -208,7 +241,9 @@ class Step:
             jacobian = features.jacobian(problem.method)
         return self.aggregate(jacobian, apart=True, combine=combine)
 
-    def aggregate(self, jacobian: Jacobian, *, apart: bool = False, combine: bool = True) -> Update:
+    def aggregate(
+        self, jacobian: Jacobian | StreamedJacobian, *, apart: bool = False, combine: bool = True
+    ) -> Update:
         """With `apart`, each rank's Jacobian is by tensors of its own."""
         ranks, aggregator, scale = self.ranks, self.aggregator, self._scale
         if not self._m:
@@ -220,6 +255,7 @@ class Step:
             if ranks is None:
                 report = self._report is not None
                 return aggregate(jacobian, aggregator, scale, report=report, combine=combine)
+            assert isinstance(jacobian, Jacobian)
             if apart:
                 holding = ranks.holding
                 return aggregate_apart(ranks, jacobian, holding, aggregator, scale, combine=combine)

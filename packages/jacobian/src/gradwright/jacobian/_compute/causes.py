@@ -1,14 +1,24 @@
 """Why an input takes a backward pass for each objective, in the user's terms, and what to do."""
 
 import re
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from torch import nn
+
 from .._graph.graph import Graph
+from .._graph.objectives import FEW
 from .._graph.ops import OPS
-from .._graph.structure import Slot
+from .._graph.passes import Request
+from .._graph.structure import Edge, Slot
 from .._ownership.analysis import Analysis, Ownership
 from .._ownership.proof import Mixed, Mixing
 from .._shared import torch_private as private
+from .notices import SlowJacobianWarning, warn_once
+
+# Slow rows are worth a word from this share of the parameters, and a cause from that share of them.
+_LARGE_SHARE, _NOTABLE_SHARE = 0.2, 0.02
+_FEW_LAYERS = 2
 
 
 class Cause(NamedTuple):
@@ -28,7 +38,6 @@ TALKING_HOOKS = Cause(
     "a hook or custom Function on the parameter's gradient may read what another one has seen",
     "Remove the hooks for this step, or apply their change to `.grad` afterwards",
 )
-_TRAINABLE_NORM = re.compile(r"(Native|Cudnn|Miopen)BatchNormBackward0")
 _FAMILIAR = {
     r"(Add|Badd)?(Mm|Bmm|Mv|mm|bmm|mv)": "matmul",
     r"\w*BatchNorm": "BatchNorm",
@@ -55,6 +64,8 @@ def cause_of(graph: Graph, analysis: Analysis, ownership: Ownership, position: i
     if position not in candidates.leaves:
         return Cause("it is computed from other tensors, and only leaves have a fast path")
     mixed = min((grouping.mixed for grouping in analysis.groupings), key=len, default={})
+    doubtful = min((grouping.doubtful for grouping in analysis.groupings), key=len, default={})
+    mixed = mixed | doubtful  # An unknown node is not to blame for what would mix anyway.
     nodes = [candidates.leaves[position]]
     for below in nodes:
         for slot in structure.consumers[below]:
@@ -63,7 +74,7 @@ def cause_of(graph: Graph, analysis: Analysis, ownership: Ownership, position: i
                 continue
             if slot in candidates.slots and slot not in candidates.undivided:
                 if slot in mixed or graph.hooked:
-                    return _why_mixed(graph, _unmasked(graph, node, mixed.get(slot)))
+                    return _why_mixed(graph, mixed.get(slot))
             elif node in candidates.declined:
                 return Cause(f"its {op_name(name)} {candidates.declined[node]}", _FEWER)
             elif not OPS[name].moves:
@@ -86,21 +97,6 @@ def _why_no_rule(name: str, slot: Slot) -> Cause:
         f"there is no fast rule for how {op_name(name)} uses it (input {slot[1]} of {name})",
         "Write that step in other operations, or add a rule with `sites.register_rule`",
     )
-
-
-def _unmasked(graph: Graph, site: int, mixed: Mixed | None) -> Mixed | None:
-    """The proof stops at an opaque node, which is seldom to blame if a BatchNorm lies below it."""
-    if mixed is None or mixed.mixing is Mixing.UNKNOWN:
-        norms = [
-            node
-            for name in graph.structure.kinds
-            if _TRAINABLE_NORM.fullmatch(name)
-            for node in graph.structure.named(name)
-        ]
-        for node in norms and graph.structure.above((site,)).intersection(norms):
-            if private.saved(graph.node(node), "training"):
-                return Mixed(Mixing.CERTAIN, node)
-    return mixed
 
 
 def _why_mixed(graph: Graph, mixed: Mixed | None) -> Cause:
@@ -129,8 +125,60 @@ def _why_mixed(graph: Graph, mixed: Mixed | None) -> Cause:
             f"{op} mixes the samples, or its backward is not linear or not finite",
             f"Apply it to each sample alone. Otherwise {_FEWER.lower()}",
         )
+    if op == "attention" or "RNN" in op:
+        return Cause(
+            f"{op} makes an objective depend on the positions of others",
+            f"Sum the objectives of each sequence. Otherwise {_FEWER.lower()}",
+        )
     example = ", as a contrastive loss does" if op == "matmul" else ""
     return Cause(
         f"{op} combines different samples{example}",
         f"Detach the other samples if that suits the method. Otherwise {_FEWER.lower()}",
     )
+
+
+def warn_if_slow(
+    request: Request,
+    m: int,
+    analysis: Analysis,
+    ownership: Ownership,
+    remaining: Mapping[int, Edge],
+    why: Callable[[int], Cause],
+) -> None:
+    """Say once for each cause if many of the parameters take many passes."""
+    inputs, cuts, graph = request.inputs, ownership.cuts, request.graph
+    if len(ownership.groups) > FEW and analysis.obstacles:
+        blamed = max(analysis.obstacles.values(), key=lambda mixed: (mixed.mixing, -mixed.node))
+        cause = _why_mixed(graph, blamed)
+        message = (
+            f"The {m} objectives take {len(ownership.groups)} backward passes, and memory that "
+            f"grows with their number, because {cause}."
+        )
+        warn_once(inputs[0], cause, message, SlowJacobianWarning)
+    slow = {*remaining, *(at for at, cut in cuts.items() if cut.has_layers)}
+    if not (slow := {at for at in slow if isinstance(inputs[at], nn.Parameter)}):
+        return
+    sizes = {at: x.numel() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
+    total, size = sum(sizes.values()), sum(sizes[at] for at in slow)
+    if size <= _LARGE_SHARE * total:
+        # However few they are, their passes may have to go through most of a deep model.
+        ends = tuple(node for at, (node, _) in remaining.items() if at in slow)
+        running = graph.structure.above(ends)
+        crossed = [
+            at
+            for at in sizes.keys() & cuts.keys()
+            if inputs[at].ndim > 1 and any(node in running for node, _ in cuts[at].slots)
+        ]
+        if len(crossed) <= _FEW_LAYERS or 2 * sum(sizes[at] for at in crossed) <= total:
+            return
+    causes: dict[Cause, list[int]] = {}
+    for at in sorted(slow):
+        causes.setdefault(why(at), []).append(at)
+    for cause, positions in causes.items():
+        if (part := sum(sizes[at] for at in positions)) > _NOTABLE_SHARE * size:
+            share = f"{part / total:.0%}" if 100 * part >= total else "Under 1%"
+            message = (
+                f"{share} of the parameters take {m} backward passes, one for each objective, "
+                f"because {cause}. `gradwright.jacobian.explain` lists them."
+            )
+            warn_once(inputs[positions[0]], cause, message, SlowJacobianWarning)

@@ -1,13 +1,12 @@
 """The Jacobian behind every public function: read at the sites where that is exact, else dense."""
 
 import math
-from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Literal, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from .._graph.hooks import Seeds
 from .._graph.objectives import FEW, Objectives
 from .._graph.ops import only_holds_values_of
 from .._graph.passes import Passes, Request
@@ -15,107 +14,170 @@ from .._graph.structure import Edge
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
 from .._linalg.products import all_finite
-from .._linalg.rows import DenseRows
+from .._linalg.rows import DenseRows, Rows
+from .._ownership.analysis import Analysis, Ownership, analyse
+from .._ownership.measure import measured
 from .._shared import torch_private as private
-from .causes import Cause, cause_of
-from .dense import Chunk, batch_size, row_chunks, stack_chunks
-from .fast import DENSE_REMEDY, FastPart, fast_part
-from .notices import SlowJacobianWarning, warn_once
+from .causes import Cause, cause_of, warn_if_slow
+from .dense import Chunk, dense_chunks, stack_chunks
+from .mixes import stream_of_terms
+from .stream import DENSE_REMEDY, RefutedError, Stream
 
 Method = Literal["auto", "loop"]
 
-# Slow rows are worth a word from this share of the parameters, and a cause from that share of them.
-_LARGE_SHARE, _NOTABLE_SHARE = 0.2, 0.02
-_FEW_LAYERS = 2
+
+class Sink(Protocol):
+    """Takes the fast rows, one input at a time, while the pass goes on."""
+
+    def begin(self, stream: Stream) -> bool:
+        """Forget all rows so far. Return whether the pass is to free the graph as it goes."""
+
+    def add(self, position: int, rows: Rows) -> None:
+        """Take all m rows of an input. They may be kept, but not written to."""
 
 
-class Differentiation(NamedTuple):
-    """A Jacobian whose fast part is done. Use it inside `differentiating`.
+class Keep:
+    """The sink that keeps all."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, Rows] = {}
+
+    def begin(self, stream: Stream) -> bool:
+        self.blocks.clear()
+        return False
+
+    def add(self, position: int, rows: Rows) -> None:
+        self.blocks[position] = rows
+
+
+class Differentiation:
+    """The rows of one Jacobian, to be had any number of times. Use it inside `differentiating`.
+
+    `stream` gives those of the inputs that have a fast path, and `dense_chunks` then the others'.
 
     Attributes:
-        fast: None if no fast path was tried.
-        remaining: The edge of each input that needs dense rows, by position. An input that is in
-            neither is unused.
+        edges: Of each input that the objectives use, by position.
+        fast: What the last `stream` has used; None if no fast path serves.
+        remaining: After `stream`, the edges of the inputs that need dense rows.
     """
 
-    request: Request
-    objectives: Objectives
-    method: Method
-    chunk_size: int | None
-    fast: FastPart | None
-    remaining: dict[int, Edge]
+    def __init__(
+        self,
+        request: Request,
+        objectives: Objectives,
+        method: Method = "auto",
+        chunk_size: int | None = None,
+    ) -> None:
+        self.request, self.objectives = request, objectives
+        self.method, self._chunk_size = method, chunk_size
+        self.edges = self.remaining = used_edges(request) if objectives.count else {}
+        self.fast: Stream | None = None
+        self._analysis: Analysis | None = None
+        self._is_settled = method == "loop" or objectives.count < 2 or not self.edges
 
-    def so_far(self) -> Jacobian:
-        """Return the Jacobian with zeros for the remaining inputs."""
-        rows = self.fast.rows if self.fast else {}
-        return Jacobian(self.objectives.count, self.request.inputs, rows)
+    def stream(self, sink: Sink) -> None:
+        """Run the passes of the fast part. The first call finds out which way holds."""
+        for way in [self.fast] if self._is_settled else self._ways():
+            if way is not None:
+                try:
+                    way.run(sink.add, free=sink.begin(way))
+                except RefutedError:
+                    continue
+                self.remaining = {at: e for at, e in self.edges.items() if at not in way.paths}
+            self.fast, self._is_settled = way, True
+            return
 
-    def finish(self) -> Jacobian:
-        """Run the passes for the remaining inputs, and return the whole Jacobian."""
+    def _ways(self) -> Iterator[Stream | None]:
+        """Yield the ways to a fast part, the cheapest first. The last one cannot be refuted."""
+        request, objectives, graph = self.request, self.objectives, self.request.graph
+        leaves = {at: node for at, (node, _) in self.edges.items() if request.inputs[at].is_leaf}
+        others = [edge[0] for edge in map(graph.edge_of, request.others) if edge is not None]
+        are_tasks = _are_few_scalars(request, objectives)
+
+        def way(ownership: Ownership) -> Stream:
+            return Stream(request, objectives, analysis, ownership, self._chunk_size)
+
+        for share in (True, False):
+            analysis = self._analysis = analyse(graph, objectives, leaves, others, share=share)
+            hoped = analysis.hoped
+            if share:
+                yield from self._mixes(leaves, analysis)
+            if are_tasks and not _beats_the_loop(analysis):
+                self._analysis = None
+                break
+            reach = 0 if are_tasks else max((g.measurable for g in analysis.groupings), default=0)
+            if hoped.size >= reach:
+                yield way(hoped)
+            if not are_tasks:
+                best = measured(request, objectives, analysis)
+                if best.size < hoped.size < reach:
+                    yield way(hoped)
+                yield way(best)
+            if not any(grouping.proved.shared for grouping in analysis.groupings):
+                break
+        yield way(Ownership(analysis.candidates)) if self._analysis else None
+
+    def _mixes(self, leaves: Mapping[int, int], analysis: Analysis) -> Iterator[Stream]:
+        """Yield a stream of terms if it serves more, or spares passes for shared scalars."""
+        request, hoped, candidates = self.request, analysis.hoped, analysis.candidates
+        to_beat = hoped.size
+        if any(math.prod(candidates.structure.shape(edge)) > 1 for edge in hoped.shared):
+            to_beat -= 1
+        if to_beat >= candidates.size(candidates.leaves):
+            return
+        if hoped.shared:
+            analysis = analyse(
+                request.graph, self.objectives, leaves, candidates.others, share=False
+            )
+        found = stream_of_terms(
+            request, self.objectives, leaves, analysis, to_beat, self._chunk_size
+        )
+        if found is not None:
+            yield found
+
+    def dense_chunks(self) -> Iterator[Chunk]:
+        """Yield the rows of the remaining inputs, a few objectives at a time."""
+        if self.method == "auto" and self.objectives.count > FEW and self.fast is not None:
+            fast, m = self.fast, self.objectives.count
+            warn_if_slow(
+                self.request, m, fast.analysis, fast.ownership, self.remaining, self.why_dense
+            )
+        inputs = [self.request.inputs[at] for at in self.remaining]
+        edges, size = (
+            list(self.remaining.values()),
+            1 if self.method == "loop" else self._chunk_size,
+        )
+        return dense_chunks(self.request, self.objectives, edges, inputs, size)
+
+    def dense_rows(self) -> dict[int, Rows]:
+        """Return the rows of the remaining inputs."""
         m, inputs = self.objectives.count, [self.request.inputs[at] for at in self.remaining]
         require_room(m, inputs, "The part of the Jacobian that has no factors", DENSE_REMEDY)
         stacked = map(DenseRows, stack_chunks(self.dense_chunks(), m, inputs))
-        dense = dict(zip(self.remaining, stacked, strict=True))
-        return Jacobian(m, self.request.inputs, {**(self.fast.rows if self.fast else {}), **dense})
+        return dict(zip(self.remaining, stacked, strict=True))
 
-    def dense_chunks(self) -> Iterator[Chunk]:
-        """Yield the rows of the remaining inputs, a few at a time."""
-        structure, m = self.request.graph.structure, self.objectives.count
-        if self.method == "auto" and m > FEW:
-            self._warn()
-        if not self.remaining:
-            return iter(())
-        passes = Passes(self.request, list(self.remaining.values()))
-        batch = 1
-        if self.method == "auto" and (self.chunk_size is not None or m > FEW):
-            inputs = [self.request.inputs[at] for at in self.remaining]
-            nodes = passes.running.union(structure.root_nodes)
-            batch = batch_size(structure, inputs, nodes, self.chunk_size)
-
-        def seeds(start: int, stop: int) -> Seeds:
-            return [(structure.roots[at], s) for at, s in self.objectives.row_seeds(start, stop)]
-
-        return row_chunks(passes, seeds, m, batch, verify=True, apart=len(structure.roots) > 1)
+    def jacobian(self) -> Jacobian:
+        """Return the whole Jacobian. Its factors may be views of what the graph has saved."""
+        self.stream(keep := Keep())
+        return Jacobian(self.objectives.count, self.request.inputs, keep.blocks | self.dense_rows())
 
     def why_dense(self, position: int) -> Cause:
         if self.method == "loop":
             return Cause('method="loop" was asked for')
-        if self.fast is None:
+        if (fast := self.fast) is None:
             return Cause("for a few scalar objectives, a backward pass for each costs least")
-        return self.fast.obstacles.get(position) or cause_of(
-            self.request.graph, self.fast.analysis, self.fast.ownership, position
-        )
+        if position in fast.obstacles:
+            return fast.obstacles[position]
+        if fast.mix is not None and position not in fast.ownership.candidates.leaves:
+            return Cause("it takes part in mixing the objectives, where a pass is short")
+        with self.request.graph.rooted_at(fast.structure):
+            return cause_of(self.request.graph, fast.analysis, fast.ownership, position)
 
-    def _warn(self) -> None:
-        inputs, cuts = self.request.inputs, self.fast.ownership.cuts if self.fast else {}
-        slow = {*self.remaining, *(at for at, cut in cuts.items() if cut.has_layers)}
-        if not (slow := {at for at in slow if isinstance(inputs[at], nn.Parameter)}):
-            return
-        sizes = {at: x.numel() for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)}
-        total, size = sum(sizes.values()), sum(sizes[at] for at in slow)
-        if size <= _LARGE_SHARE * total:
-            # However few they are, their passes may have to go through most of a deep model.
-            ends = tuple(node for at, (node, _) in self.remaining.items() if at in slow)
-            running = self.request.graph.structure.above(ends)
-            crossed = [
-                at
-                for at in sizes.keys() & cuts.keys()
-                if inputs[at].ndim > 1 and any(node in running for node, _ in cuts[at].slots)
-            ]
-            if len(crossed) <= _FEW_LAYERS or 2 * sum(sizes[at] for at in crossed) <= total:
-                return
-        causes: dict[Cause, list[int]] = {}
-        for at in sorted(slow):
-            causes.setdefault(self.why_dense(at), []).append(at)
-        for cause, positions in causes.items():
-            if (part := sum(sizes[at] for at in positions)) > _NOTABLE_SHARE * size:
-                share = f"{part / total:.0%}" if 100 * part >= total else "Under 1%"
-                message = (
-                    f"{share} of the parameters take {self.objectives.count} backward passes, "
-                    f"one for each objective, because {cause}. `gradwright.jacobian.explain` "
-                    "lists them."
-                )
-                warn_once(inputs[positions[0]], cause, message, SlowJacobianWarning)
+    def weighted(self, weights: Tensor, edges: list[Edge], **options: bool) -> list[Tensor | None]:
+        """Return what an ordinary backward pass from the weighted objectives sends to `edges`."""
+        objectives, roots = self.objectives, self.request.graph.structure.roots
+        seeds = objectives.group_seeds(objectives.everything(), weights)
+        return Passes(self.request, edges).run([(roots[at], s) for at, s in seeds], **options)
 
     def overflows(self, *, scaled: bool) -> bool:
         """Tell, for the price of one pass, whether the dense rows would not all be finite.
@@ -124,7 +186,7 @@ class Differentiation(NamedTuple):
         should not pay for m passes, nor fail for want of their memory. If the losses are `scaled`,
         an overflow of the rows' sum counts too, as it does for SGD.
         """
-        objectives, m = self.objectives, self.objectives.count
+        m = self.objectives.count
         if m <= FEW or self.fast is None or not self.remaining:
             return False
         reach = max((grouping.measurable for grouping in self.fast.analysis.groupings), default=0)
@@ -132,42 +194,47 @@ class Differentiation(NamedTuple):
             return False
         weight = 1.0 if scaled else 0.5 ** math.ceil(math.log2(m))
         weights = torch.full((m,), weight, dtype=torch.float64, device="cpu")
-        roots = self.request.graph.structure.roots
-        seeds = [
-            (roots[at], s) for at, s in objectives.group_seeds(objectives.everything(), weights)
-        ]
-        found = Passes(self.request, list(self.remaining.values())).run(seeds)
+        found = self.weighted(weights, list(self.remaining.values()))
         return not all_finite([gradient for gradient in found if gradient is not None])
 
 
-def differentiate(
-    request: Request, objectives: Objectives, method: Method = "auto", chunk_size: int | None = None
-) -> Differentiation:
-    """Run the passes of the fast part. Call it inside `differentiating`."""
-    graph, structure = request.graph, request.graph.structure
-    edges, leaves = {}, {}
+def used_edges(request: Request) -> dict[int, Edge]:
+    """Return the edge of each input that the objectives use, by position."""
+    graph, structure, edges = request.graph, request.graph.structure, {}
     for at, tensor in enumerate(request.inputs):
         edge = graph.edge_of(tensor)
         if edge is not None and edge in structure.used:
             edges[at] = edge
-            if tensor.is_leaf:
-                leaves[at] = edge[0]
         elif edge is not None and structure.names[edge[0]] == private.COMPILED:
             raise RuntimeError(
                 f"Input {at} and the objectives come out of one compiled region, and autograd "
                 "cannot see what depends on what inside it. Compile the parts before and after "
                 "that tensor separately."
             )
-        elif not tensor.is_leaf and objectives.count and only_holds_values_of(graph, tensor):
+        elif not tensor.is_leaf and only_holds_values_of(graph, tensor):
             raise ValueError(
                 f"Input {at}, of shape {tuple(tensor.shape)}, is a slice, a view, a cast or a "
                 "concatenation that the objectives are not computed from, so its rows would be "
                 "zero. Pass the tensor that it came from, and index the result."
             )
-    if not objectives.count:
-        edges = {}
-    fast = None
-    if method == "auto" and objectives.count > 1 and edges:
-        fast = fast_part(request, objectives, leaves, chunk_size)
-    remaining = {at: edge for at, edge in edges.items() if not fast or at not in fast.paths}
-    return Differentiation(request, objectives, method, chunk_size, fast, remaining)
+    return edges
+
+
+def _are_few_scalars(request: Request, objectives: Objectives) -> bool:
+    """Tell whether these look like task losses over a shared trunk, which own no samples."""
+    structure, m = request.graph.structure, objectives.count
+    top = structure.roots[0][0]
+    scalars = structure.inputs[top] if structure.names[top] == "StackBackward0" else structure.roots
+    return m <= FEW and (objectives.cotangents is not None or len(scalars) == m)
+
+
+def _beats_the_loop(analysis: Analysis) -> bool:
+    """A loop over a few is as good if each has its own nodes, or if most inputs need it."""
+    candidates, structure = analysis.candidates, analysis.candidates.structure
+    read = [at for at, cut in analysis.hoped.cuts.items() if cut.paths is not None]
+    if 2 * candidates.size(read) < candidates.size(candidates.leaves):
+        return False
+    if len(structure.roots) == 1:
+        return True
+    runs = sum(len(structure.below([root]).keys() - structure.leaves) for root in structure.roots)
+    return runs > 1.5 * (len(structure.order) - len(structure.leaves))

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._graph.hooks import Seeds
-from .._graph.passes import Passes
-from .._graph.structure import Structure
+from .._graph.objectives import FEW, Objectives
+from .._graph.passes import Passes, Request
+from .._graph.structure import Edge, Structure
 from .._linalg.memory import free_bytes
 
 RowSeeds = Callable[[int, int], Seeds]
@@ -21,6 +22,27 @@ Chunk = tuple[slice, Sequence[Tensor | None]]
 # On a CPU, batching pays while a node's call costs more than its arithmetic. Under vmap, a
 # convolution's backward takes a slower kernel, and the gain ends sooner.
 _SMALL_NODE, _SMALL_CONVOLUTION = 2**14, 2**10
+
+
+def dense_chunks(
+    request: Request,
+    objectives: Objectives,
+    edges: Sequence[Edge],
+    likes: Sequence[Tensor],
+    chunk_size: int | None = None,
+) -> Iterator[Chunk]:
+    """Yield the objectives' rows at `edges`, whose tensors are like `likes`."""
+    structure, m = request.graph.structure, objectives.count
+    if not edges:
+        return iter(())
+    passes, batch = Passes(request, edges), 1
+    if chunk_size is not None or m > FEW:
+        batch = batch_size(structure, likes, passes.running.union(structure.root_nodes), chunk_size)
+
+    def seeds(start: int, stop: int) -> Seeds:
+        return [(structure.roots[at], rows) for at, rows in objectives.row_seeds(start, stop)]
+
+    return row_chunks(passes, seeds, m, batch, verify=True, apart=len(structure.roots) > 1)
 
 
 def row_chunks(
@@ -96,8 +118,8 @@ def batch_size(
     return size if size >= 4 else 1
 
 
-def one_row(passes: Passes, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
-    parts = passes.run(seeds, watch=watch)
+def one_row(passes: Passes, seeds: Seeds) -> list[Tensor | None]:
+    parts = passes.run(seeds)
     return [x if x is None or x.layout == torch.strided else x.to_dense() for x in parts]
 
 
@@ -122,10 +144,12 @@ def _batch_of_rows(passes: Passes, seeds: Seeds, apart: bool) -> list[Tensor | N
 
     def defined_parts(*cotangents: Tensor) -> dict[int, Tensor]:
         nonlocal count
-        count = len(row := one_row(passes, list(zip(edges, cotangents, strict=True)), watch=False))
+        count = len(row := one_row(passes, list(zip(edges, cotangents, strict=True))))
         return {at: part for at, part in enumerate(row) if part is not None}
 
-    if not passes.can_batch(edges):
+    if passes.can_batch() and passes.may_hide_hooks(edges):
+        passes.run([(edge, rows.sum(0)) for edge, rows in seeds])
+    if not passes.can_batch():
         return None
     with contextlib.suppress(Exception):
         batch = [rows for _, rows in seeds]

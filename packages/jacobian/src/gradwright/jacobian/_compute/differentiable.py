@@ -23,7 +23,7 @@ from .._shared import torch_private as private
 from .._shared.graph import op_name
 from .._shared.ops.correct import correct
 from .._shared.undo import Undo
-from .core import differentiate
+from .core import used_edges
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def differentiable_rows(request: Request, objectives: Objectives) -> Iterator[li
     require_room(m, inputs, "With `create_graph`, the Jacobian", "Use fewer objectives.", copies=3)
     found: list[dict[int, Tensor | None]] = []
     with differentiating(request), torch.enable_grad():
-        edges = differentiate(request, objectives, "loop").remaining
+        edges = used_edges(request) if m else {}
         passes = Passes(request, list(edges.values()))
         with Undo() as undo:
             _make_twice_differentiable(map(request.graph.node, passes.running), undo)

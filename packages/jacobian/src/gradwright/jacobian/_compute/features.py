@@ -12,13 +12,14 @@ from .._graph.objectives import Objectives
 from .._graph.ops import only_holds_values_of
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge
-from .._linalg.matrix import Jacobian, laid_out_like
+from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
 from .._linalg.rows import DenseRows
 from .._shared import fsdp_private
 from .._shared import torch_private as private
-from .core import Differentiation, Method
-from .dense import Chunk, row_chunks, stack_chunks
+from .core import Method
+from .dense import Chunk, dense_chunks, row_chunks, stack_chunks
+from .streamed import own_gradients
 
 
 class Features:
@@ -60,13 +61,15 @@ class Features:
         request = self._request._replace(inputs=self._tensors)
         if not m:
             return Jacobian(0, self._tensors, {})
+        used = [self._tensors[at] for at in self._edges]
+        require_room(m, used, "The Jacobian with respect to the features", "Use fewer objectives.")
         if self._above.isdisjoint(node for node, _ in self._edges.values()):
             # The pass of a loss of its own runs only its own head, which a batch of them does not.
-            method = "loop" if len(objectives.outputs) == m else method
-            return Differentiation(request, objectives, method, None, None, self._edges).finish()
-        used = [self._tensors[at] for at in self._edges]
-        require_room(m, used, "The Jacobian by the features", "Use fewer objectives.")
-        rows = map(DenseRows, stack_chunks(self._direct_rows(request), m, used))
+            size = 1 if len(objectives.outputs) == m or method == "loop" else None
+            chunks = dense_chunks(request, objectives, list(self._edges.values()), used, size)
+        else:
+            chunks = self._direct_rows(request)
+        rows = map(DenseRows, stack_chunks(chunks, m, used))
         return Jacobian(m, self._tensors, dict(zip(self._edges, rows, strict=True)))
 
     def _direct_rows(self, request: Request) -> Iterator[Chunk]:
@@ -85,13 +88,14 @@ class Features:
             yield row, [caught.pop(edge, part) for edge, part in zip(edges, parts, strict=True)]
 
     def gradients(self, cotangents: Sequence[Tensor], weights: Tensor | None) -> list[Tensor]:
-        """Return each input's gradient, given a cotangent for each feature.
+        """Return the gradients of the inputs and the `others`, given those of the features.
 
         Along paths that avoid the features it is that of the objectives' sum, with any `weights`.
         """
         request, objectives = self._request, self._objectives
         structure = request.graph.structure
-        edges = [request.graph.edge_of(tensor) for tensor in request.inputs]
+        inputs = [*request.inputs, *request.others]
+        edges = [request.graph.edge_of(tensor) for tensor in inputs]
         given = {edge: cotangents[at] for at, edge in self._edges.items()}
         totals = {at: given[edge] for at, edge in enumerate(edges) if edge and edge in given}
 
@@ -118,16 +122,8 @@ class Features:
             starts = [(e, torch.zeros_like(c)) for e, c in given.items() if e[0] in passes.running]
             add(passes, trunk, starts)
 
-        results, storages = [], set()
-        for at, tensor in enumerate(request.inputs):
-            gradient = (
-                laid_out_like(tensor, totals[at]) if at in totals else torch.zeros_like(tensor)
-            )
-            # Tensors that are added to each other can be handed one and the same gradient.
-            shared = (memory := gradient.untyped_storage().data_ptr()) in storages
-            results.append(gradient.clone() if shared else gradient)
-            storages.add(memory)
-        return results
+        found = own_gradients(inputs, dict(totals))
+        return [found[at] if at in found else torch.zeros_like(x) for at, x in enumerate(inputs)]
 
     def _is_nested(self, edge: Edge) -> bool:
         """Tell whether another feature is computed from this one."""

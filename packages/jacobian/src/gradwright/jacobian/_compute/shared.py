@@ -4,7 +4,7 @@ With `losses + penalty`, row i is its own gradient plus that of the penalty. In 
 `own[i] + Σ_k shares[i, k] · gradient of scalar k`, which takes a pass for each scalar only.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -13,23 +13,23 @@ from .._graph.hooks import Seeds
 from .._graph.objectives import Objectives
 from .._graph.ops import OPS
 from .._graph.passes import Passes, Request
+from .._graph.structure import Slot
 from .._linalg.memory import require_room
-from .._linalg.rows import add_terms
+from .._linalg.terms import Term, add_terms
 from .._ownership.analysis import Ownership
 from .._shared import torch_private as private
 from .dense import agree, one_row, row_chunks, stack_chunks
-from .site_rows import SiteRows
-from .stretch import leaf_edges
+from .weights import leaf_edges
 
-_FAR_FROM_ONE = -1024
+# A linear backward scales by this, and one that clips or treats signs differently does not.
+_FAR_FROM_ONE = -1 / 1024
 
 
 def shared_part(
     request: Request,
     objectives: Objectives,
     ownership: Ownership,
-    read: SiteRows,
-    positions: Collection[int],
+    terms_at: Mapping[Slot, list[Term]],
 ) -> tuple[Tensor, dict[int, Tensor]] | None:
     """Return the shares `[m, k]`, and the k gradients for each input that the scalars depend on.
 
@@ -37,21 +37,19 @@ def shared_part(
     """
     graph, structure, m = request.graph, request.graph.structure, objectives.count
     below = structure.below(ownership.shared)
-    positions = [at for at in positions if ownership.candidates.leaves[at] in below]
+    positions = [at for at in ownership.cuts if ownership.candidates.leaves[at] in below]
     inputs = [request.inputs[at] for at in positions]
     columns = {}
     for edge, uses in ownership.shared.items():
-        if not read.unreadable.keys().isdisjoint(uses):
-            return None
-        if terms := [term for slot in uses for term in read.terms.get(slot, ())]:
+        if terms := [term for slot in uses for term in terms_at.get(slot, ())]:
             columns[edge] = add_terms(terms, m).dense().reshape(m, -1)
     if not inputs or not columns:
         return torch.empty(m, 0), {}
     if any(map(private.tensor_hooks, inputs)):
         return None
     opaque = {n for n in structure.foreign if n in below and not OPS[structure.names[n]].declared}
-    # No measurement vouches for a Function in a stretch, which may clip or sparsify each row.
-    if any(not opaque.isdisjoint(ownership.cuts[at].stretch) for at in positions):
+    # No measurement vouches for a Function below a cut, which may clip or sparsify each row.
+    if any(not opaque.isdisjoint(ownership.cuts[at].between) for at in positions):
         return None
 
     device = next(iter(columns.values())).device

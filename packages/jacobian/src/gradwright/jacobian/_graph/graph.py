@@ -1,18 +1,20 @@
 """The autograd graph of one call: its structure, its nodes, and what is known of its hooks."""
 
+import contextlib
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
 from .._shared import torch_private as private
 from .._shared.graph import keep_grads
 from .._shared.undo import Undo
 from . import readers
-from .structure import Edge, structure_of
+from .structure import Edge, Structure, structure_of
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -35,6 +37,10 @@ class Graph:
         hooked: The nodes known to have a hook, on themselves or on a tensor that they made.
         retains_grads: Whether any of its tensors called `retain_grad()`; None while unknown.
         undo: Ends with `differentiating`, the context of all passes.
+        functions: The nodes whose backward is a custom Function's, in Python.
+        moved: For each tensor of the user's state that was put back, whether it had changed.
+        has_advanced: Whether a pass has run after which that state was not put back.
+        is_freed: Whether a pass has freed saved tensors.
         can_batch: False if a backward pass must not run under vmap.
     """
 
@@ -50,6 +56,14 @@ class Graph:
             self.hooked |= description.tensor_hooks | description.node_hooks
             self.retains_grads = bool(description.retained)
         self._grads_kept_by: Undo | None = None
+        self.moved: list[Tensor] = []
+        self.has_advanced = self.is_freed = False
+        foreign = {at: self.node(at) for at in structure.foreign}
+        self.functions = frozenset(
+            at
+            for at, node in foreign.items()
+            if isinstance(node, BackwardCFunction) and not private.is_compiled(node)
+        )
         self._leaves: dict[int, Tensor] = description.leaves
         self._leaf_numbers = {id(leaf): node for node, leaf in self._leaves.items()}
 
@@ -61,11 +75,24 @@ class Graph:
 
         # Under vmap, cdist's backward returns wrong values without an error.
         self.can_batch = structure.kinds.isdisjoint([private.COMPILED, "CdistBackward0"])
-        if any(map(private.is_reentrant_checkpoint, map(self.node, structure.foreign))):
+        if any(map(private.is_reentrant_checkpoint, foreign.values())):
             raise RuntimeError(
                 "The graph holds a reentrant checkpoint, which hides its parameters from autograd. "
                 "Call torch.utils.checkpoint with use_reentrant=False."
             )
+
+    @contextlib.contextmanager
+    def rooted_at(self, part: Structure) -> Iterator[None]:
+        """Within this context the graph is a part of itself, made by `Structure.rooted_at`."""
+        whole = self.structure
+        try:
+            self.structure = part
+            yield
+        finally:
+            self.structure = whole
+
+    def has_leaf_hooks(self, node: int) -> bool:
+        return node in self._leaves and bool(private.tensor_hooks(self._leaves[node]))
 
     def node(self, number: int) -> Node:
         node: Node = self._description.node(number)
@@ -105,7 +132,7 @@ class Graph:
             self.retains_grads = bool(found)
         return bool(self.retains_grads)
 
-    def add_hook(self, undo: Undo, node: int, hook: Callable[..., Any], *, before: bool) -> bool:
+    def add_hook(self, undo: Undo, node: int, hook: Callable[..., Any], before: bool) -> bool:
         """Hook into a node until `undo` ends, and tell whether other hooks are in that place."""
         register = self.node(node).register_prehook if before else self.node(node).register_hook
         return private.other_hooks_beside(undo.hook(register, hook))
@@ -116,7 +143,7 @@ class Graph:
             return set(self._description.node_hooks.intersection(nodes))
         with Undo() as undo:
             places = itertools.product(nodes, (True, False))
-            return {at for at, before in places if self.add_hook(undo, at, _ignore, before=before)}
+            return {at for at, before in places if self.add_hook(undo, at, _ignore, before)}
 
     def release(self, inputs: Iterable[Tensor]) -> None:
         """Free the saved tensors between the outputs and `inputs`."""

@@ -1,12 +1,12 @@
-"""Seeing hooks from Python, for a graph that the engine has not read.
+"""Seeing from Python where hooks are, and whether they change a gradient.
 
-A node does not list the hooks on its tensors, nor say that one of them retains its `.grad`. So for
-one pass each gradient travels *sealed*, as a tensor subclass that notices any use, and the node at
-the other end checks that it has received that very object.
+A node does not list the hooks on its tensors, nor say that one of them retains its `.grad`. So if
+the engine has not read the graph, each gradient travels *sealed* for one pass, as a tensor subclass
+that notices any use. The node at the other end checks that it has received that very object, with
+the values that were sent.
 """
 
 import functools
-import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -17,7 +17,6 @@ from torch import Tensor
 
 from .._shared import torch_private as private
 from .._shared.nests import map_leaves
-from .._shared.undo import Undo
 from .graph import Graph
 from .structure import Edge
 
@@ -53,49 +52,67 @@ def _use(func: Callable[..., Any], args: Any, kwargs: Any, *, from_python: bool)
     return func(*args, **kwargs)
 
 
-class Watch:
+class HookActedError(Exception):
+    """A hook has changed a gradient, or may have, in a pass that relied on none doing so.
+
+    Attributes:
+        in_flight: The gradients that were on their way then, from before any hook.
+    """
+
+    def __init__(self, in_flight: dict[Edge, Tensor]) -> None:
+        self.in_flight = in_flight
+
+
+class HookWatch:
     """Adds to `graph.hooked` the nodes at which hooks act during one pass.
 
     The engine would add the gradients of a tensor that has several uses into a new one. So the
     watch holds them back, and sends their sum with the last.
+
+    Attributes:
+        nodes: Where `receive` must be called before the node runs, and `send` after it.
+        spoiled_the_pass: Whether there was a sum that only the engine could have made.
     """
 
-    def __init__(self, graph: Graph, edges: Iterable[Edge]) -> None:
-        """`edges` lists each edge to watch once for every gradient that will be sent to it."""
-        self._delivered: dict[Edge, weakref.ref[_Sealed]] = {}
-        self._graph = graph
-        self._thread = threading.get_ident()
+    def __init__(
+        self,
+        graph: Graph,
+        edges: Iterable[Edge],
+        nodes: Collection[int] = (),
+        *,
+        sealing: bool = True,
+        strict: bool = False,
+    ) -> None:
+        """Set up a watch.
+
+        Args:
+            graph: Whose edges these are.
+            edges: Each edge to watch, once for every gradient that will be sent to it.
+            nodes: The nodes that will run, and send or receive along those.
+            sealing: False if all of these edges are known to have hooks.
+            strict: Whether to raise `HookActedError` unless the hooks only look.
+        """
+        self.nodes, self.spoiled_the_pass = nodes, False
+        self._graph, self._sealing, self._strict = graph, sealing, strict
         self._awaited = Counter(edges)
-        self._sent: dict[Edge, tuple[_Sealed, Tensor]] = {}
+        self._delivered: dict[Edge, weakref.ref[Tensor]] = {}
+        self._sent: dict[Edge, tuple[Tensor, Tensor]] = {}  # as it travels, and plain
+        self._originals: dict[Edge, tuple[Tensor, int]] = {}  # a copy, and the version
         self._held: dict[Edge, Tensor] = {}
         self._summed: set[Edge] = set()  # where what is held is ours to write to
         self._streams: set[torch.Stream] = set()
+        self._node_hooks: set[int] = set()
 
-    def attach(self, undo: Undo, nodes: Iterable[int]) -> None:
-        """Hook into the nodes that will run."""
-        add_hook = functools.partial(self._graph.add_hook, undo)
-        for node in nodes:
-            is_shared = add_hook(node, functools.partial(self._before, node), before=True)
-            if add_hook(node, functools.partial(self._after, node), before=False) or is_shared:
-                self._found_hook(node, True)
+    def found_node_hook(self, node: int) -> None:
+        self._node_hooks.add(node)
+        self._graph.hooked.add(node)
+        self._graph.keep_retained_grads()
 
     def disarm(self) -> None:
         """A hook may have kept a gradient that never arrived, and use it later."""
         for sealed, _ in self._sent.values():
-            sealed.on_use = None
-
-    def _before(self, node: int, gradients: Gradients) -> Gradients | None:
-        if threading.get_ident() != self._thread:
-            return None
-        return tuple([self.receive((node, at), gradient) for at, gradient in enumerate(gradients)])
-
-    def _after(self, node: int, produced: Gradients, received: Gradients) -> Gradients | None:
-        if threading.get_ident() != self._thread:
-            return None
-        pairs = zip(self._graph.structure.inputs[node], produced, strict=True)
-        return tuple(
-            [gradient if edge is None else self.send(edge, gradient) for edge, gradient in pairs]
-        )
+            if type(sealed) is _Sealed:
+                sealed.on_use = None
 
     def send(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
         """Return what to hand to the engine in place of `gradient`."""
@@ -105,7 +122,8 @@ class Watch:
         if gradient is None:
             return None
         if type(gradient) is not Tensor or gradient.layout != torch.strided or gradient.is_nested:
-            self._found_hook(edge[0], True)  # It cannot be sealed, so assume one.
+            self.found_node_hook(edge[0])  # It cannot be sealed or compared, so assume the worst.
+            self._sent.setdefault(edge, (gradient, gradient))
             return gradient
         if private.is_zero_tensor(gradient):
             gradient = torch.zeros_like(gradient)
@@ -117,25 +135,57 @@ class Watch:
         if awaited > 1:
             self._held[edge] = gradient
             return None
+        if not self._sealing:
+            self._sent[edge] = gradient, gradient
+            self._copy(edge)
+            return gradient
         sealed = gradient.as_subclass(_Sealed)
-        sealed.on_use = functools.partial(self._found_hook, edge[0])
+        sealed.on_use = functools.partial(self._on_use, edge)
         self._sent[edge] = sealed, gradient
         return sealed
 
-    def receive(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
-        """Return the plain gradient for what has arrived."""
-        if (sent := self._sent.pop(edge, None)) is not None:
-            self._delivered[edge] = weakref.ref(sent[0])
-            sent[0].on_use = None
-            if gradient is sent[0]:
-                return sent[1]
-            self._found_hook(edge[0], True)
-        return private.without_subclass(gradient) if type(gradient) is _Sealed else gradient
-
-    def _found_hook(self, node: int, from_python: bool) -> None:
+    def _on_use(self, edge: Edge, from_python: bool) -> None:
         # This comes before the use, and so before anything is added to a retained `.grad`.
         if not self._graph.keep_retained_grads() or from_python:
-            self._graph.hooked.add(node)
+            self._graph.hooked.add(edge[0])
+            self._copy(edge)
+
+    def _copy(self, edge: Edge) -> None:
+        if self._strict and edge not in self._originals:
+            gradient = self._sent[edge][1]
+            self._originals[edge] = gradient.clone(), private.version_of(gradient)
+
+    def receive(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
+        """Return the plain gradient for what has arrived."""
+        self.spoiled_the_pass |= edge in self._held or len(self._streams) > 1
+        sent, plain = self._sent.get(edge, (None, None))
+        if self._strict:
+            is_replaced = sent is not None and gradient is not sent
+            is_doubtful = self.spoiled_the_pass or edge[0] in self._node_hooks
+            if is_replaced or is_doubtful or self._was_written(edge):
+                self._graph.hooked.add(edge[0])
+                sent_now = {other: pair[1] for other, pair in self._sent.items()}
+                originals = {other: pair[0] for other, pair in self._originals.items()}
+                raise HookActedError(self._held | sent_now | originals)
+            self._originals.pop(edge, None)
+        if sent is not None:
+            del self._sent[edge]
+        if type(sent) is _Sealed:
+            self._delivered[edge], sent.on_use = weakref.ref(sent), None
+            if gradient is sent:
+                return plain
+            self._graph.keep_retained_grads()
+            self._graph.hooked.add(edge[0])
+        return private.without_subclass(gradient) if type(gradient) is _Sealed else gradient
+
+    def _was_written(self, edge: Edge) -> bool:
+        if edge not in self._originals:
+            return False
+        (original, version), gradient = self._originals[edge], self._sent[edge][1]
+        if private.version_of(gradient) != version:
+            return True
+        # A write through `.data` or NumPy leaves the version as it was.
+        return not (original.equal(gradient) or original.allclose(gradient, 0, 0, equal_nan=True))
 
     def finish(self) -> set[Edge]:
         """Return the edges that were watched. A gradient that is still alive was kept by a hook."""
@@ -143,10 +193,6 @@ class Watch:
             edge[0] for edge, alive in self._delivered.items() if alive() is not None
         )
         return set(self._delivered)
-
-    def spoiled_the_pass(self) -> bool:
-        """Tell whether there was a sum that only the engine could have made."""
-        return bool(self._held) or len(self._streams) > 1
 
 
 def look_for_hooks(graph: Graph, edges: Collection[tuple[Edge, torch.device]]) -> None:
@@ -160,7 +206,7 @@ def look_for_hooks(graph: Graph, edges: Collection[tuple[Edge, torch.device]]) -
     markers = functools.cache(
         lambda shape, dtype, device: torch.ones((), dtype=dtype, device=device).expand(shape)
     )
-    watch = Watch(graph, asked := [edge for edge, _ in edges])
+    watch = HookWatch(graph, asked := [edge for edge, _ in edges])
     sent = [watch.send(e, markers(structure.shape(e), structure.dtype(e), at)) for e, at in edges]
     try:
         # A device's thread might hold on to the markers for a moment, as a hook would.

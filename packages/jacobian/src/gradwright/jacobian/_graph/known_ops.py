@@ -9,6 +9,7 @@ from .passages import (
     leading,
     per_slot,
     reduced,
+    restrided_mean,
     stacked,
     transposed,
 )
@@ -40,6 +41,7 @@ OPS.add("CatBackward0", Op(aligned, routes.concatenate))
 OPS.add("StackBackward0", Op(stacked, routes.stack))
 OPS.add("FlipBackward0", Op(all_but("dims"), routes.flip))
 OPS.add("RollBackward0", Op(all_but("dims"), routes.roll))
+OPS.add("AsStridedBackward0 AsStridedBackward1", Op(restrided_mean))
 OPS.add("SliceBackwardBackward0", Op(aligned))
 OPS.add("SelectBackwardBackward0", Op(stacked))
 OPS.add(

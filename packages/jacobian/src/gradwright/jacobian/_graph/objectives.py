@@ -63,8 +63,11 @@ class Objectives:
         outputs = self.outputs
         if self.cotangents is None and weights is None and len(group.members) == self.count:
             return [(position, torch.ones_like(outputs[position])) for position in group.labels]
-        every = torch.zeros(self.count, dtype=torch.float64, device="cpu")
-        every[torch.as_tensor(group.members, device="cpu")] = 1 if weights is None else weights
+        if weights is not None and len(group.members) == self.count:
+            every = weights
+        else:
+            every = torch.zeros(self.count, dtype=torch.float64, device="cpu")
+            every[torch.as_tensor(group.members, device="cpu")] = 1 if weights is None else weights
         every = every.to(outputs[0].device, non_blocking=True)
         if self.cotangents is not None:
             return [
@@ -120,6 +123,44 @@ class Objectives:
                     labels[at] = Labels(run if size > 1 else 1, own)
                     members += range(first, first + run * size, run)
             yield Group(members, labels)
+
+
+class Terms(Objectives):
+    """Objectives that each own one run of elements of a tensor, such as the tokens of a sequence.
+
+    Term j of tensor k is the sum over that run, weighted by `seeds[k]`.
+    """
+
+    def __init__(self, counts: Sequence[int], seeds: Sequence[Tensor]) -> None:
+        pairs = zip(counts, seeds, strict=True)
+        super().__init__([seed.new_empty(()).expand(count) for count, seed in pairs])
+        self._seeds = seeds
+
+    def row_seeds(self, start: int, stop: int) -> list[tuple[int, Tensor]]:
+        return [(at, self._spread(at, rows)) for at, rows in super().row_seeds(start, stop)]
+
+    def group_seeds(self, group: Group, weights: Tensor | None = None) -> list[tuple[int, Tensor]]:
+        return [(at, self._spread(at, each)) for at, each in super().group_seeds(group, weights)]
+
+    def _spread(self, at: int, weights: Tensor) -> Tensor:
+        seed = self._seeds[at]
+        runs = weights[..., None] * seed.reshape(weights.shape[-1], -1)
+        return runs.view(weights.shape[:-1] + seed.shape)
+
+    def everything(self) -> Group:
+        labels = {at: self._labels(at, start) for at, start in enumerate(self._starts[:-1])}
+        return Group(range(self.count), dict(labels))
+
+    def partitions(self, shapes: Sequence[Shape]) -> Iterator[list[Group]]:
+        yield [self.everything()]
+        if len(self.outputs) > 1:
+            spans = enumerate(map(range, self._starts, self._starts[1:]))
+            yield [Group(span, {at: self._labels(at, 0)}) for at, span in spans]
+
+    def _labels(self, at: int, first: int) -> Labels:
+        count = len(self.outputs[at])
+        run = self._seeds[at].numel() // count if count > 1 else 1
+        return Labels(run, range(first, first + count))
 
 
 def _batch_along(shape: Shape, dim: int) -> tuple[int, int]:

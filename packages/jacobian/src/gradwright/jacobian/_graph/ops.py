@@ -34,6 +34,10 @@ class Use:
             none. Arranged tensors are then `[m, T, G, *other dimensions]`.
         stacked: Whether the first of `dims` is 0 and numbers such blocks, as it does the experts of
             a batched product.
+        narrow: Whether `rows` takes tensors of half precision as they are, since it only makes
+            factors of them.
+        factor_size: If `rows` returns an `Outer`, the elements of its factors for all units. It
+            tells how much a step has to keep.
     """
 
     dims: Sequence[int]
@@ -43,6 +47,8 @@ class Use:
     derive: Callable[[Mapping[int, Tensor]], Tensor] | None = field(default=None, kw_only=True)
     blocks: Callable[[], tuple[int, Tensor]] | None = field(default=None, kw_only=True)
     stacked: bool = field(default=False, kw_only=True)
+    narrow: bool = field(default=False, kw_only=True)
+    factor_size: int | None = field(default=None, kw_only=True)
 
 
 Rule = Callable[[Site, int], Use | None]

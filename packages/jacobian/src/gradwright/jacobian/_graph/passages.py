@@ -1,7 +1,9 @@
 """The passages that several ops have in common."""
 
+import math
 from collections.abc import Callable, Sequence
 
+from .._shared.torch_private import UnreadableNodeError
 from .ops import Passage
 from .site import Link
 
@@ -56,6 +58,21 @@ def stacked(link: Link) -> Dims:
 def transposed(link: Link) -> Dims:
     first, second = link.dim("dim0"), link.dim("dim1")
     return [{first: second, second: first}.get(dim, dim) for dim in range(len(link.shape))]
+
+
+def restrided_mean(link: Link) -> Dims:
+    """Pooling to 1 × 1 in channels-last restrides a mean, which is contiguous, and moves nothing.
+
+    What `as_strided` does to any other tensor depends on strides that its node does not show.
+    """
+    site, shape = link.site, link.shape
+    source = site._structure.names[site._structure.edge_in((site._number, 0))[0]]
+    strides = enumerate(site.saved("stride"))
+    is_same = shape == link.input_shape and not site.saved("storage_offset")
+    is_same &= all(shape[dim] == 1 or step == math.prod(shape[dim + 1 :]) for dim, step in strides)
+    if not (is_same and source == "MeanBackward1"):
+        raise UnreadableNodeError("as_strided hides the strides of its input")
+    return range(len(shape))
 
 
 def _saved_dims(link: Link, name: str) -> set[int]:

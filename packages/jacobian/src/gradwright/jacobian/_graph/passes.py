@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,23 +16,35 @@ from .._shared.ops.correct import correct
 from .._shared.ops.table import OPS as DERIVATIVES
 from .._shared.undo import Undo
 from .graph import Graph
-from .hooks import Gradients, Seeds, Watch
-from .side_effects import GradWrites
+from .hooks import Gradients, HookWatch, Seeds
+from .side_effects import SideEffects, Snapshot
 from .structure import Edge
 
 _WRONG_AT_FIRST_ORDER = {name for name, row in DERIVATIVES.items() if row.right_to < 1}
 
+Visit = Callable[[int, dict[int, Tensor]], object]
+"""Is given a node, and the cotangent of each of its outputs that has one."""
+
+
+class NodeTest(Protocol):
+    def before(self, cotangents: Gradients, apply: Callable[[Gradients], Gradients]) -> None:
+        """Is called before the node runs. `apply` runs it alone, and leaves no trace."""
+
+    def after(self, gradients: Gradients) -> None: ...
+
 
 class Request(NamedTuple):
-    """A graph, and the tensors that it is being differentiated by.
+    """A graph, and the tensors that it is being differentiated with respect to.
 
     Attributes:
         all_parameters: Whether `inputs` stands for every parameter, so that none may be hidden.
+        others: Leaves that have no columns in the Jacobian, but get the weighted gradient.
     """
 
     graph: Graph
     inputs: Sequence[Tensor]
     all_parameters: bool = False
+    others: Sequence[Tensor] = ()
 
     def wants(self, leaf: Tensor) -> bool:
         is_hidden = self.all_parameters and isinstance(leaf, nn.Parameter)
@@ -63,9 +75,11 @@ def differentiating(request: Request) -> Iterator[None]:
 
 
 class Passes:
-    """Backward passes that end at `targets`. The graph is kept.
+    """Backward passes that end at `targets`.
 
-    If the engine has not read the graph, the first gradient along each edge is watched for hooks.
+    A pass keeps the graph, and puts back what the user's code changes in it, unless it is the
+    `last`: the one that stands for the user's own `.backward()`. If the engine has not read the
+    graph, the first gradient along each edge is watched for hooks.
 
     Attributes:
         running: The nodes that a pass from all outputs runs.
@@ -79,124 +93,258 @@ class Passes:
         changes: Mapping[Edge, Callable[[Tensor], Tensor]] | None = None,
     ) -> None:
         """No gradient goes on below the `blocked` edges; below `changes`, what those make of it."""
-        self._request, self._graph = request, request.graph
-        self._targets = targets
-        self.running = self._graph.structure.above(tuple(node for node, _ in targets))
+        self.request, self.targets, graph = request, targets, request.graph
+        self.running = graph.structure.above(tuple(node for node, _ in targets))
         every = {**dict.fromkeys(blocked, torch.zeros_like), **(changes or {})}
-        self._changes = {edge: change for edge, change in every.items() if edge[0] in self.running}
-        for name in _WRONG_AT_FIRST_ORDER.intersection(self._graph.structure.kinds):
-            faulty = self.running.intersection(self._graph.structure.named(name))
-            correct(map(self._graph.node, faulty), self._graph.undo, order=1)
+        self.changes = {edge: change for edge, change in every.items() if edge[0] in self.running}
+        for name in _WRONG_AT_FIRST_ORDER.intersection(graph.structure.kinds):
+            faulty = self.running.intersection(graph.structure.named(name))
+            correct(map(graph.node, faulty), graph.undo, order=1)
         self._watched: set[Edge] = set()
-        self._watchable = not self._graph.native
-        if self._watchable and self._graph.structure.has_nested_tensors:  # These break node hooks.
+        self._watchable = not graph.native
+        if self._watchable and graph.structure.has_nested_tensors:  # These break node hooks.
             self._assume_hooks()
 
     def _assume_hooks(self) -> None:
-        self._watchable = False
-        self._graph.keep_retained_grads()
-        self._graph.hooked |= self.running
+        graph, self._watchable = self.request.graph, False
+        graph.keep_retained_grads()
+        graph.hooked |= self.running
 
-    def can_batch(self, starts: Collection[Edge]) -> bool:
-        """Tell whether a pass from `starts` may run under vmap, where it cannot be watched."""
-        if not self._graph.can_batch:
-            return False
-        if self._watchable and not self._watched.issuperset(starts):
-            self._graph.keep_retained_grads()
-        return not self._graph.retains_grads  # A batched gradient would escape into `.grad`.
+    def runs_user_code(self) -> bool:
+        """Tell whether a custom backward or a hook is known to take part."""
+        graph, ends = self.request.graph, {node for node, _ in self.targets}
+        return (
+            not self.running.isdisjoint(graph.structure.foreign | graph.hooked)
+            or not ends.isdisjoint(graph.hooked)
+            or any(map(graph.has_leaf_hooks, ends))
+        )
 
-    def run(self, seeds: Seeds, *, watch: bool = True) -> list[Tensor | None]:
-        """Return the gradient at each target; None stands for zeros."""
-        return self._run(seeds, watch, None)
+    def may_hide_hooks(self, starts: Collection[Edge]) -> bool:
+        return self._watchable and not self._watched.issuperset(starts)
+
+    def can_batch(self) -> bool:
+        """Tell whether a pass may run under vmap. No user code may see a batched gradient."""
+        graph = self.request.graph
+        return graph.can_batch and not graph.retains_grads and not self.runs_user_code()
+
+    def run(self, seeds: Seeds, *, last: bool = False, free: bool = False) -> list[Tensor | None]:
+        """Return the gradient at each target; None stands for zeros.
+
+        The `last` pass is not watched, since earlier ones have found the hooks. It may `free` the
+        graph.
+        """
+        if last:
+            self._watched.update(edge for edge, _ in seeds)
+        return self._run(seeds, _Pass(self, last=last, free=free))
 
     def record(self, seeds: Seeds) -> list[Tensor | None]:
         """As `run`, with `create_graph`. A watch would cut the gradients off their history."""
         if self._watchable:
             self._assume_hooks()
-        return self._run(seeds, False, None, True)
+        return self._run(seeds, _Pass(self, create_graph=True))
 
-    def sweep(self, seeds: Seeds, collect: Callable[[Edge, Tensor], object]) -> None:
-        """Hand `collect` each target's gradient as the target's node gets it, after any hooks."""
-        self._run(seeds, True, collect)
-
-    def _run(
+    def sweep(
         self,
         seeds: Seeds,
-        watch: bool,
-        collect: Callable[[Edge, Tensor], object] | None,
-        create_graph: bool = False,
-    ) -> list[Tensor | None]:
-        graph, caller = self._graph, threading.get_ident()
-        targets, starts = self._targets, seeds
-        to_watch = (
-            [e for e, _ in seeds if e not in self._watched] if watch and self._watchable else []
-        )
-        with Undo() as cleanup:
-            watcher = self._watch(cleanup, to_watch) if to_watch else None
-            if watcher:
-                cleanup.later(watcher.disarm)
-                sent = ((edge, watcher.send(edge, seed)) for edge, seed in seeds)
-                starts = [(edge, seed) for edge, seed in sent if seed is not None]
+        visit: Visit,
+        tests: Mapping[int, NodeTest] | None = None,
+        *,
+        free: bool = False,
+    ) -> None:
+        """Call `visit` at each target's node, after any hooks and before the node itself runs.
 
-            def before(edge: Edge, gradients: Gradients) -> Gradients | None:
-                gradient = _defined(gradients[edge[1]])
-                if gradient is None or threading.get_ident() != caller:
-                    return None
-                if edge in self._changes:
-                    return (
-                        *gradients[: edge[1]],
-                        self._changes[edge](gradient),
-                        *gradients[edge[1] + 1 :],
-                    )
-                assert collect is not None
-                collect(edge, gradient)
-                return None
+        What the node has saved can be read there, even from a checkpoint.
 
-            # For a node that it goes on to run, the engine returns the gradient from before the
-            # tensor's hooks. A pre-hook sees it after them.
-            inner = list(self._changes)
-            if collect:
-                inner += [edge for edge in targets if edge[0] in self.running]
-                targets = [edge for edge in targets if edge[0] not in self.running]
-            for edge in inner:
-                graph.add_hook(cleanup, edge[0], functools.partial(before, edge), before=True)
-            if watcher or inner:
-                # With every node run in this thread, hooks can tell this pass from any other.
-                cleanup.enter_context(torch.autograd.set_multithreading_enabled(False))
-            if graph.structure.foreign or graph.hooked:
-                cleanup.enter_context(GradWrites(self._request.wants, cleanup))
-            found: Sequence[Tensor | None] = private.run_backward(
-                graph.gradient_edges(edge for edge, _ in starts),
-                [seed for _, seed in starts],
-                graph.gradient_edges(targets),
-                create_graph=create_graph,
-                silent=private.in_transform(),  # vmap warns of each op that it loops over.
-            )
-            if watcher:
-                found = list(map(watcher.receive, targets, found))
-        if watcher:
-            del starts
-            self._watched |= watcher.finish()
-            if watcher.spoiled_the_pass():
+        Args:
+            seeds: Where to begin.
+            visit: It must not write to the cotangents, and may keep them.
+            tests: If given, even empty, the pass is relied on to be as the table of ops says.
+            free: Whether this is the last pass, and frees each node's saved tensors as it goes.
+
+        Raises:
+            HookActedError: With `tests`, if a hook does more than look at a gradient.
+        """
+        self._run(seeds, _Pass(self, visit, tests, last=free, free=free))
+
+    def _run(self, seeds: Seeds, one: "_Pass") -> list[Tensor | None]:
+        graph, starts = self.request.graph, [edge for edge, _ in seeds]
+        watch = None
+        if self.may_hide_hooks(starts):
+            watch = self._watch(starts, self._watched, None, strict=one.tests is not None)
+        elif one.tests is not None and graph.hooked:
+            watch = self._watch(starts, (), graph.hooked, strict=True)
+        found = one.run(seeds, watch)
+        if watch is not None:
+            self._watched |= watch.finish().union(starts)
+            if watch.spoiled_the_pass:
                 self._assume_hooks()
-                return self._run(seeds, False, collect)
-        results = list(map(_defined, found))
-        for edge, gradient in zip(targets, results, strict=True):
-            if collect and gradient is not None:
-                collect(edge, gradient)
+                return self._run(seeds, one)
+        return found
+
+    def _watch(
+        self, starts: Sequence[Edge], known: Collection[Edge], only: set[int] | None, strict: bool
+    ) -> HookWatch:
+        """Watch the edges below `starts` that are not `known`; if `only`, those of these nodes."""
+        graph, structure = self.request.graph, self.request.graph.structure
+        nodes = [node for node in structure.below(starts, known) if node in self.running]
+        ends = {node for node, _ in self.targets if structure.names[node] != private.LEAF}
+        receivers = ends.union(nodes) if only is None else ends.union(nodes) & only
+        edges = [*starts, *(edge for node in nodes for edge in structure.inputs[node] if edge)]
+        edges = [edge for edge in edges if edge[0] in receivers and edge not in known]
+        if only is not None:
+            senders = {above for node in receivers for above, _ in structure.consumers[node]}
+            nodes = [node for node in nodes if node in senders or node in receivers]
+        return HookWatch(graph, edges, nodes, sealing=only is None, strict=strict)
+
+
+class _Pass:
+    """One pass, and all that this package's own hooks do in it.
+
+    Each node gets at most one hook before it and one after it, so that their order is plain.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        visit: Visit | None = None,
+        tests: Mapping[int, NodeTest] | None = None,
+        *,
+        last: bool = False,
+        free: bool = False,
+        create_graph: bool = False,
+    ) -> None:
+        self._passes, self._graph, self._visit = passes, passes.request.graph, visit
+        self.tests, self._last, self._free, self._create_graph = tests, last, free, create_graph
+        self._thread = threading.get_ident()
+        self._visited: dict[int, list[int]] = {}
+        for node, output in passes.targets if visit else ():
+            if (node, output) not in passes.changes:
+                self._visited.setdefault(node, []).append(output)
+        self._changed = {node for node, _ in passes.changes}
+        self._tested = passes.running.intersection(tests or ())
+        self._guarded = frozenset() if last else passes.running & self._graph.functions
+        self._snapshots: dict[int, Snapshot] = {}
+        self._watch: HookWatch | None = None
+        self._id = -1
+
+    def run(self, seeds: Seeds, watch: HookWatch | None) -> list[Tensor | None]:
+        graph, passes, self._watch = self._graph, self._passes, watch
+        inner = passes.running.intersection(self._visited)
+        # For a node that it goes on to run, the engine would hold the gradient until the end, and
+        # from before the tensor's hooks. A pre-hook sees it after them.
+        ends = [edge for edge in passes.targets if edge[0] not in inner]
+        after = self._tested.union(self._guarded, watch.nodes if watch else ())
+        with Undo() as undo:
+            undo.later(self._restore_all)
+            for node in after.union(inner, self._changed):
+                shared = graph.add_hook(undo, node, functools.partial(self._before, node), True)
+                if node in after:
+                    shared |= graph.add_hook(
+                        undo, node, functools.partial(self._after, node), False
+                    )
+                if shared and watch is not None:
+                    watch.found_node_hook(node)
+            if after or inner or self._changed:
+                # With every node run in this thread, hooks can tell this pass from any other.
+                undo.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if watch is not None:
+                undo.later(watch.disarm)
+                sent = ((edge, watch.send(edge, seed)) for edge, seed in seeds)
+                seeds = [(edge, seed) for edge, seed in sent if seed is not None]
+            starts, stops = graph.gradient_edges(e for e, _ in seeds), graph.gradient_edges(ends)
+            graph.has_advanced |= self._last
+            graph.is_freed |= self._free
+            self._effects = SideEffects(graph, passes.request.wants, undo, rewind=not self._last)
+            with self._effects:
+                found = private.run_backward(
+                    starts,
+                    [seed for _, seed in seeds],
+                    stops,
+                    keep_graph=not self._free,
+                    create_graph=self._create_graph,
+                    silent=private.in_transform(),  # vmap warns of each op that it loops over.
+                )
+                del seeds
+                with private.mode_set_aside():
+                    found = tuple(map(watch.receive, ends, found)) if watch else found
+                    results = list(map(_defined, found))
+                del found
+                if self._visit is not None:
+                    self._visit_ends(ends, results)
         return results
 
-    def _watch(self, undo: Undo, starts: Sequence[Edge]) -> Watch:
-        structure = self._graph.structure
-        nodes = [node for node in structure.below(starts, self._watched) if node in self.running]
-        ends = {node for node, _ in self._targets if structure.names[node] != private.LEAF}
-        edges = [*starts, *(edge for node in nodes for edge in structure.inputs[node] if edge)]
-        receivers = ends.union(nodes)
-        watch = Watch(
-            self._graph, (e for e in edges if e[0] in receivers and e not in self._watched)
-        )
-        watch.attach(undo, nodes)
-        return watch
+    def _visit_ends(self, ends: Sequence[Edge], gradients: list[Tensor | None]) -> None:
+        """Visit the nodes that have not run, with what the pass has recomputed for them."""
+        by_node: dict[int, dict[int, Tensor]] = {}
+        for (node, output), gradient in zip(ends, gradients, strict=True):
+            if gradient is not None:
+                by_node.setdefault(node, {})[output] = gradient
+        gradients.clear()
+        with private.recomputations_of(self._id):
+            while by_node:
+                node, cotangents = by_node.popitem()
+                with private.Rereading(self._graph.node(node), True), private.mode_set_aside():
+                    self._hand_over(node, cotangents)
+
+    def _hand_over(self, node: int, cotangents: dict[int, Tensor]) -> None:
+        assert self._visit is not None
+        if self.tests is None and self._graph.hooked:  # A hook further down may write to them.
+            cotangents = {output: cotangent.clone() for output, cotangent in cotangents.items()}
+        self._visit(node, cotangents)
+
+    def _before(self, node: int, gradients: Gradients) -> Gradients | None:
+        if threading.get_ident() != self._thread:
+            return None
+        if self._watch is not None or node in self._changed:
+            with private.mode_set_aside():
+                gradients = tuple([self._received((node, at), g) for at, g in enumerate(gradients)])
+        if node in self._visited or node in self._tested or node in self._guarded:
+            self._id = private.running_backward_id()
+            with private.Rereading(self._graph.node(node)), private.mode_set_aside():
+                return self._work_at(node, gradients)
+        return gradients
+
+    def _received(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
+        if self._watch is not None:
+            gradient = self._watch.receive(edge, gradient)
+        change = self._passes.changes.get(edge)
+        return gradient if change is None or _defined(gradient) is None else change(gradient)  # type: ignore[arg-type]
+
+    def _work_at(self, node: int, gradients: Gradients) -> Gradients:
+        outputs = self._visited.get(node, ())
+        if cotangents := {at: g for at in outputs if (g := _defined(gradients[at])) is not None}:
+            self._hand_over(node, cotangents)
+        if node in self._guarded:
+            self._snapshots[node] = Snapshot(self._graph.node(node))
+        if self.tests is not None and node in self._tested:
+            self.tests[node].before(gradients, functools.partial(self._apply_alone, node))
+        if node in self._guarded:  # Fused kernels overwrite their cotangents too.
+            return tuple(None if g is None else g.clone() for g in gradients)
+        return gradients
+
+    def _apply_alone(self, node: int, cotangents: Gradients) -> Gradients:
+        snapshot = self._snapshots.get(node)
+        with self._effects.again():
+            gradients = private.call_node(self._graph.node(node), cotangents)
+        return gradients if snapshot is None else snapshot.restore(gradients)
+
+    def _after(self, node: int, produced: Gradients, received: Gradients) -> Gradients | None:
+        if threading.get_ident() != self._thread:
+            return None
+        with private.mode_set_aside():
+            if (snapshot := self._snapshots.pop(node, None)) is not None:
+                self._graph.moved += snapshot.moved()
+                produced = snapshot.restore(produced)
+            if self.tests is not None and node in self._tested:
+                self.tests[node].after(produced)
+            if (watch := self._watch) is None:
+                return produced
+            pairs = zip(self._graph.structure.inputs[node], produced, strict=True)
+            return tuple([g if edge is None else watch.send(edge, g) for edge, g in pairs])
+
+    def _restore_all(self) -> None:
+        while self._snapshots:
+            self._snapshots.popitem()[1].restore(())
 
 
 def _defined(gradient: Tensor | None) -> Tensor | None:

@@ -1,45 +1,73 @@
-"""Catching a custom backward, or a hook, that writes `.grad` by itself, as reversible layers do."""
+"""Putting back what Python code changes during a pass that the user has not asked for."""
 
+import contextlib
+import inspect
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeGuard
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._shared import torch_private as private
 from .._shared.undo import Undo
 from .graph import Graph
+from .hooks import Gradients
 
 _WHOLE_PASSES = (Tensor.backward, torch.autograd.backward)
+# These update their running statistics, the arguments at these positions, without saying so.
+_NORMS: dict[object, slice] = {
+    **dict.fromkeys([nn.functional.batch_norm, nn.functional.instance_norm], slice(1, 3)),
+    **dict.fromkeys([torch.batch_norm, torch.instance_norm, torch.native_batch_norm], slice(3, 5)),
+    torch.fused_moving_avg_obs_fake_quant: slice(3, 7),
+}
 
 
-class GradWrites(TorchFunctionMode):
-    """Around a backward pass, puts back every `.grad` that Python code in the pass has changed.
+class SideEffects(TorchFunctionMode):
+    """Around a backward pass, it sees all Python code in it: custom backwards, hooks, checkpoints.
 
-    Such a gradient bypasses the graph, and is not told apart by objective. So it is an error if it
-    is for a tensor that `wanted` accepts.
+    It puts back every `.grad` that such code writes, as reversible layers do. That gradient
+    bypasses the graph, so it is an error if it is for a tensor that `wanted` accepts. With `rewind`
+    it also puts back the buffers that a checkpoint changes as it runs its region again.
     """
 
-    def __init__(self, wanted: Callable[[Tensor], bool], undo: Undo) -> None:
+    def __init__(
+        self, graph: Graph, wanted: Callable[[Tensor], bool], undo: Undo, *, rewind: bool
+    ) -> None:
         super().__init__()
-        self._wanted = wanted
+        self._graph, self._wanted, self._rewind = graph, wanted, rewind
         # Each leaf's `.grad`, and the stand-in and its version. Temporary leaves may die meanwhile.
         self._before: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None, int]] = {}
+        self._buffers: dict[int, _Copy] = {}
         self._culprit = "a hook"
         undo.later(self._put_back)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        """Be on again, within `mode_set_aside`."""
+        super().__enter__()  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            super().__exit__(None, None, None)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
         if func in _WHOLE_PASSES:
             starts = [args[0]] if isinstance(args[0], Tensor) else args[0]
             starts = [t for t in starts if isinstance(t, Tensor) and t.requires_grad]
             self._set_aside(Graph(starts).leaves())
         elif getattr(func, "__self__", None) is Tensor.grad and args[0].is_leaf:
             self._set_aside(args[:1])
-        return func(*args, **(kwargs or {}))
+        elif self._rewind and _may_write(func, kwargs) and private.in_recomputation():
+            state = args[_NORMS[func]] if func in _NORMS else _buffers_of_running_module()
+            for tensor in filter(_can_copy, state):
+                if id(tensor) not in self._buffers:
+                    self._buffers[id(tensor)] = _Copy(tensor)
+        return func(*args, **kwargs)
 
     def _set_aside(self, leaves: Iterable[Tensor]) -> None:
         if (node := private.running_node()) is not None:
@@ -62,6 +90,10 @@ class GradWrites(TorchFunctionMode):
                     written.append(leaf)
                 leaf.grad = grad
         self._before.clear()
+        while self._buffers:
+            _, buffer = self._buffers.popitem()
+            self._graph.moved.append(buffer.differs())
+            buffer.restore()
         return written
 
     def __exit__(self, *error: Any) -> None:
@@ -74,3 +106,86 @@ class GradWrites(TorchFunctionMode):
                 "to it. Make that tensor an argument of the Function and return its gradient (use "
                 "torch.autograd.grad inside), or leave it out of `inputs`."
             )
+
+
+def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    is_in_place = name.endswith("_") and (not name.endswith("__") or name == "__setitem__")
+    return is_in_place or "out" in kwargs or func in _NORMS
+
+
+def _buffers_of_running_module() -> Iterable[Tensor]:
+    """Return the buffers of the innermost module that has a method on the stack."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            return owner.buffers(recurse=False)
+        frame = frame.f_back
+    return ()
+
+
+def _can_copy(value: object) -> TypeGuard[Tensor]:
+    """Parameters are not written to in a backward pass, and expanded tensors cannot be."""
+    if type(value) is not Tensor or value.layout != torch.strided or value.is_nested:
+        return False
+    if private.is_wrapped(value) or private.is_zero_tensor(value) or private.is_freed(value):
+        return False
+    steps = zip(value.shape, value.stride(), strict=True)
+    is_expanded = any(size > 1 and not stride for size, stride in steps)
+    is_parameter = isinstance(private.base_of(value), nn.Parameter)
+    return not (is_expanded or is_parameter or value.is_inference() or value.is_quantized)
+
+
+class _Copy:
+    """A tensor's values and version, to be put back."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._values = tensor, tensor.detach().clone()
+        self._version = private.version_of(tensor)
+
+    def differs(self) -> Tensor:
+        return ~self._values.isclose(self.tensor.detach(), 0, 0, equal_nan=True).all()
+
+    def restore(self) -> None:
+        self.tensor.data.copy_(self._values)
+        private.set_version(self.tensor, self._version)
+
+
+class Snapshot:
+    """What a custom Function keeps on its `ctx`, before its backward runs.
+
+    Fused kernels overwrite what they saved, and FP8 layers update their scales. No counter shows
+    that for a kernel in another language, so all of it is copied.
+    """
+
+    def __init__(self, ctx: Any) -> None:
+        self._ctx, self._attributes = ctx, dict(vars(ctx))
+        self._saved = list(map(_Copy, filter(_can_copy, ctx.saved_tensors)))
+        held = (tensor for value in vars(ctx).values() for tensor in _held_by(value))
+        self._state = list(map(_Copy, filter(_can_copy, held)))
+
+    def moved(self) -> list[Tensor]:
+        """Return, without waiting for the device, whether each tensor of state has changed."""
+        return [copy.differs() for copy in self._state]
+
+    def restore(self, gradients: Gradients) -> Gradients:
+        """Put all back. Return `gradients`, with copies of those that live in that memory."""
+        copies = [*self._saved, *self._state]
+        reused = {private.memory_of(copy.tensor) for copy in copies}
+        gradients = tuple(
+            g.clone() if g is not None and private.memory_of(g) in reused else g for g in gradients
+        )
+        for copy in copies:
+            copy.restore()
+        vars(self._ctx).clear()
+        vars(self._ctx).update(self._attributes)
+        return gradients
+
+
+def _held_by(value: object) -> Iterable[object]:
+    if isinstance(value, nn.Module):
+        return value.buffers()
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]

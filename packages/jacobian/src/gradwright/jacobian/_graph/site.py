@@ -80,7 +80,8 @@ class Site:
     def gradient(self, slot: int, cotangent: Tensor) -> Tensor:
         """Return what one of torch's nodes sends to an input, before it is summed to its shape."""
         gradient: Tensor | None = self.once(
-            ("gradients", id(cotangent)), lambda: private.apply_node(self.node, cotangent)
+            ("gradients", id(cotangent)),
+            lambda: private.call_for_all_inputs(self.node, [cotangent]),
         )[slot]
         if gradient is None:
             raise private.UnreadableNodeError(f"{self.node.name()} gave no gradient")

@@ -39,7 +39,8 @@ class Structure:
     """
 
     def __init__(self, roots: Sequence[Edge], records: Sequence[Record]) -> None:
-        self.roots = list(roots)
+        self.roots, self._records = list(roots), records
+        self._parts: dict[tuple[Edge, ...], Structure] = {}
         self.root_nodes = dict.fromkeys(node for node, _ in roots)
         self.names = [record[0] for record in records]
         self.inputs = [record[1] for record in records]
@@ -63,9 +64,15 @@ class Structure:
                     self.used.add(edge)
         self.order = self._top_down()
         unknown = {name for name in self.kinds if not private.is_builtin(name)}
-        self.foreign = {node for node, name in enumerate(self.names) if name in unknown}
+        self.foreign = {node for node in self.order if self.names[node] in unknown}
         self.above = functools.lru_cache(maxsize=8)(functools.partial(_above, self.consumers))
         """Given a tuple of nodes, returns those that a backward pass runs to reach them."""
+
+    def rooted_at(self, roots: tuple[Edge, ...]) -> "Structure":
+        """Return the structure below `roots`, with the same numbers."""
+        if roots not in self._parts:
+            self._parts[roots] = Structure(roots, self._records)
+        return self._parts[roots]
 
     def _top_down(self) -> list[int]:
         waiting = list(map(len, self.consumers))

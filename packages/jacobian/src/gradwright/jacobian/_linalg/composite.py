@@ -1,13 +1,19 @@
 """Rows that are put together from other rows."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .products import as_real_matrix, piece_size
+from .products import (
+    SMALL_GRAMIAN,
+    add_row_products,
+    as_real_matrix,
+    mirror_lower_triangle,
+    piece_size,
+)
 from .rows import DenseRows, Rows
 
 
@@ -33,6 +39,13 @@ class RegionRows:
 
     def __getitem__(self, rows: slice | Tensor) -> "RegionRows":
         return RegionRows(self.shape, {region: part[rows] for region, part in self.parts.items()})
+
+    def tensors(self) -> Iterator[Tensor]:
+        for part in self.parts.values():
+            yield from part.tensors()
+
+    def nonzero(self) -> Tensor:
+        return torch.stack([part.nonzero() for part in self.parts.values()]).any(0)
 
     def dense(self) -> Tensor:
         return self._placed(lambda part: part.dense())
@@ -79,6 +92,13 @@ class SharedRows:
     def __getitem__(self, rows: slice | Tensor) -> "SharedRows":
         return SharedRows(self.own and self.own[rows], self.shares[rows], self.gradients)
 
+    def tensors(self) -> Iterator[Tensor]:
+        yield from (self.gradients, *(self.own.tensors() if self.own else ()))
+
+    def nonzero(self) -> Tensor:
+        found = self.shares.any(1) & self.gradients.any()
+        return found | self.own.nonzero() if self.own else found
+
     def dense(self) -> Tensor:
         return self._plus(self.shares, self.own.dense() if self.own else None)
 
@@ -115,10 +135,11 @@ class SharedRows:
         self, dtype: torch.dtype, term_squares: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Return C and X such that the Gramian is that of `own`, plus `C Xᵀ + X Cᵀ`."""
-        shares, matrix = self.shares.to(dtype), as_real_matrix(self.gradients)
+        shares, matrix = self.shares.double(), as_real_matrix(self.gradients)
         inner = shares.new_zeros(len(matrix), len(matrix))
         for piece in matrix.split(math.ceil(piece_size(self.device) / len(matrix)), dim=1):
-            inner += (precise := piece.to(dtype)) @ precise.T
+            add_row_products(inner, piece.to(dtype))
+        inner = inner if len(inner) <= SMALL_GRAMIAN else mirror_lower_triangle(inner)
         if term_squares is not None:
             term_squares += (shares.square() @ inner.diagonal()).to(term_squares.device)
         crossed = shares @ inner / 2

@@ -9,7 +9,9 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from .bands import BandedRows
 from .composite import RegionRows, SharedRows
+from .mixes import MixedRows
 from .rows import DenseRows, FactoredRows, Rows
 
 
@@ -34,6 +36,10 @@ def copied(blocks: Mapping[int, Rows]) -> dict[int, Rows]:
             return SharedRows(block.own and rows(block.own), tensor(block.shares), block.gradients)
         if isinstance(block, RegionRows):
             return RegionRows(block.shape, {at: rows(part) for at, part in block.parts.items()})
+        if isinstance(block, MixedRows):
+            return MixedRows(block.mix, rows(block.terms))
+        if isinstance(block, BandedRows):
+            return BandedRows(block.m, [(members, rows(part)) for members, part in block.parts])
         if isinstance(block, FactoredRows):
             return FactoredRows(
                 [replace(p, left=tensor(p.left), right=tensor(p.right)) for p in block.parts]

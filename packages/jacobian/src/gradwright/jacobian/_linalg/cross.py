@@ -8,11 +8,14 @@ from torch import Tensor
 
 from . import kernels, outer
 from .composite import Region, RegionRows, SharedRows
+from .mixes import MixedRows
 from .products import as_real_matrix
 from .rows import DenseRows, FactoredRows, Rows
 
 # Rows that have to be formed are formed this many elements at a time.
 _FORMED = 2**24
+# Up to this many dense rows meet factors one by one, which then need not be formed.
+_FEW_ROWS = 2
 
 
 def add_cross(total: Tensor, a: Rows, b: Rows, dtype: torch.dtype, *, cancels: bool) -> None:
@@ -36,6 +39,14 @@ def add_cross(total: Tensor, a: Rows, b: Rows, dtype: torch.dtype, *, cancels: b
     ):
         ours, theirs = ([outer.to_dtype(part, dtype) for part in rows.parts] for rows in (a, b))
         kernels.add_cross(total, ours, theirs, cancels)
+    elif isinstance(a, MixedRows):
+        inner = total.new_zeros(a.mix.shape[1], total.shape[1])
+        add_cross(inner, a.terms, b, dtype, cancels=cancels)
+        total += (a.mix.to(total.device) @ inner.double()).to(total)
+    elif isinstance(b, MixedRows):
+        add_cross(total.T, b, a, dtype, cancels=cancels)
+    elif isinstance(b, DenseRows) and len(b.rows) <= _FEW_ROWS and not cancels:
+        total += a.along(b.rows, dtype).to(total.device)
     else:
         step = max(1, _FORMED // max(1, a[:1].dense().numel()))
         for top, start in product(range(0, len(total), step), range(0, total.shape[1], step)):

@@ -7,7 +7,8 @@ from itertools import combinations_with_replacement, product
 from torch import Tensor
 
 from .outer import Outer, matrices
-from .products import add_row_products, matmul, piece_size, row_squares
+from .precision import at_least_float32
+from .products import add_row_products, exact_product, matmul, piece_size, row_squares
 
 # Costs are in multiply-adds of a large matrix product.
 _PAIR_COST = 64  # multiplying two kernel entries and adding them up is bound by memory
@@ -16,9 +17,27 @@ _ROW_COST = 1.75  # rows are formed and squared by small or skinny products
 
 def rows_cost_less(outer: Outer) -> bool:
     """Tell whether a Gramian costs less from the rows than from the pairs of terms."""
+    return _cost_by_rows(outer) < _cost_by_kernels(outer)
+
+
+def gramian_cost(outer: Outer) -> float:
+    return min(_cost_by_rows(outer), _cost_by_kernels(outer))
+
+
+def product_cost(outer: Outer) -> float:
+    """Return the cost of one weighted sum of the rows. Like the others, it is for each block."""
     m, terms, _, p, q = outer._sizes
-    by_kernels = (m * terms) ** 2 * (outer.left.shape[3] + q + _PAIR_COST) / 2
-    return _ROW_COST * m * p * q * (m + (terms if outer.one_hot is None else 0)) < by_kernels
+    return m * terms * p * q if outer.one_hot is None else _PAIR_COST * q * (m * terms + p)
+
+
+def _cost_by_rows(outer: Outer) -> float:
+    m, terms, _, p, q = outer._sizes
+    return _ROW_COST * m * p * q * (m + (terms if outer.one_hot is None else 0))
+
+
+def _cost_by_kernels(outer: Outer) -> float:
+    m, terms, _, _, q = outer._sizes
+    return (m * terms) ** 2 * (outer.left.shape[3] + q + _PAIR_COST) / 2
 
 
 def add_gramian(total: Tensor, parts: Sequence[Outer], term_squares: Tensor | None) -> None:
@@ -44,7 +63,7 @@ def add_cross(total: Tensor, ours: Sequence[Outer], theirs: Sequence[Outer], can
     by_rows = _ROW_COST * p * q * (m * k + m * terms + k * others)
     if cancels or (len(ours) == len(theirs) == 1 and by_rows < by_kernels):
         for a, b in zip(_tiles(ours, theirs), _tiles(theirs, ours), strict=True):
-            total += (a @ b.T).to(total.device)
+            total += exact_product(a, b.T).to(total.device)
         return
     for first, second in product(ours, theirs):
         (_, terms, blocks, _, _), others = first._sizes, second._sizes[1]
@@ -63,7 +82,7 @@ def add_cross(total: Tensor, ours: Sequence[Outer], theirs: Sequence[Outer], can
 def squared_norms(parts: Sequence[Outer], term_squares: Tensor | None) -> Tensor:
     """Return the diagonal of the Gramian, in memory linear in m."""
     m, terms, _, p, q = parts[0]._sizes
-    total = parts[0].right.new_zeros(m)
+    total = parts[0].right.new_zeros(m, dtype=at_least_float32(parts[0].right.dtype))
     if term_squares is None or (len(parts) == 1 and terms * (parts[0].left.shape[3] + q) > p * q):
         for tile in _tiles(parts):
             total += row_squares(tile)

@@ -1,7 +1,7 @@
 """A whole Jacobian: one block of rows for each input."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -9,18 +9,14 @@ import torch
 from torch import Tensor
 
 from . import outer
-from .memory import free_bytes
+from .inner import Arithmetic, InnerProducts, with_care
+from .mixes import MixedRows
 from .precision import at_least_float32
-from .products import SMALL_GRAMIAN, as_real_matrix, mirror_lower_triangle, piece_size
-from .rows import DenseRows, FactoredRows, Rows, UniformRows
+from .products import as_real_matrix, piece_size
+from .rows import DenseRows, FactoredRows, Rows, UniformRows, bytes_held
 
-# In float32, squares below the first have lost digits to underflow if they are the largest of a
-# Gramian, and below the second wherever they stand.
-_SMALLEST_LARGEST, _SMALLEST = 1e-24, 1e-30
 # Dense blocks up to this many columns are worked on together.
 _NARROW = 4096
-# A squared norm this many times smaller than the sum of its terms' squares has lost two digits.
-_CANCELLATION = 100
 
 
 class Jacobian:
@@ -47,8 +43,8 @@ class Jacobian:
             blocks[at] = UniformRows(nan.expand(m, *tensor.shape))
         return cls(m, inputs, blocks)
 
-    def form_nearly_dense_rows(self) -> None:
-        """Replace factors by their rows where a Gramian would form those anyway, if there is room.
+    def form_nearly_dense_rows(self, most: float) -> None:
+        """Replace factors by their rows where a Gramian would form those, within `most` bytes.
 
         This is only an optimisation, for a `combine` that follows: it is spared a large product.
         """
@@ -56,74 +52,30 @@ class Jacobian:
         for at, block in self.blocks.items():
             size = block.bytes_to_form() if isinstance(block, FactoredRows) else None
             if size is not None and size > piece_size(block.device) // 4:
-                room = ((free_bytes(self.device) or 0) // 4 if room is None else room) - size
-                if room < 0:
-                    break
-                self.blocks[at] = DenseRows(block.dense())
+                room = most - bytes_held(self.blocks.values(), set()) if room is None else room
+                if (growth := size - bytes_held([block], set())) <= room:
+                    room -= growth
+                    self.blocks[at] = DenseRows(block.dense())
 
     def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """Return `J Jᵀ` in `dtype`. It is added up in place, so it takes little other memory."""
-
-        def attempt(products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
-            small = self.m <= SMALL_GRAMIAN
-            sums = torch.float64 if small else torch.promote_types(dtype, products)
-            total = torch.zeros(self.m, self.m, dtype=sums, device=self.device)
-            for _, block in self._bundles:
-                block.add_gramian(total, products, term_squares)
-            return total, total.diagonal()
-
-        return mirror_lower_triangle(self._with_care(attempt)).to(dtype)
+        return self.inner_products(dtype).result()
 
     def squared_norms(self) -> Tensor:
         """Return the diagonal of `J Jᵀ` in float64."""
-        return self._with_care(self._squares).clamp_min(0)
+        return self.inner_products(None).result()
 
-    def arithmetic(self) -> tuple[torch.dtype, bool]:
-        """Return the dtype that inner products need, and whether a row's terms nearly cancel."""
-        tried = []
+    def inner_products(self, dtype: torch.dtype | None) -> InnerProducts:
+        def attempt(arithmetic: Arithmetic) -> InnerProducts:
+            products = InnerProducts(self.m, self.device, dtype, arithmetic)
+            products.add(self.joined_blocks(), kept=True)
+            return products
 
-        def attempt(products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
-            tried.append((products, term_squares is None))
-            return self._squares(products, term_squares)
+        return with_care(self.dtype, attempt)
 
-        self._with_care(attempt)
-        return tried[-1]
-
-    def _squares(self, products: torch.dtype, term_squares: Tensor | None) -> tuple[Tensor, Tensor]:
-        total = torch.zeros(self.m, dtype=torch.float64, device=self.device)
-        for _, block in self._bundles:
-            total += block.squared_norms(products, term_squares).to(self.device)
-        return total, total
-
-    def _with_care(
-        self, attempt: Callable[[torch.dtype, Tensor | None], tuple[Tensor, Tensor]]
-    ) -> Tensor:
-        """Run `attempt` the fast way, and again if the squared norms show that digits were lost."""
-        for dtype in dict.fromkeys([at_least_float32(self.dtype), torch.float64]):
-            term_squares = torch.zeros(self.m, dtype=torch.float64, device=self.device)
-            total, squares = attempt(dtype, term_squares)
-            squares, term_squares = torch.stack([squares.double(), term_squares]).cpu()
-            is_in_range = dtype == torch.float64 or not self.m or self._in_range(squares)
-            # Finite differences and pairwise losses make rows far shorter than their terms.
-            if is_in_range and not (term_squares > _CANCELLATION * squares).any():
-                return total
-            del total  # to make room for the next
-            if is_in_range:
-                break
-        return attempt(dtype, None)[0]
-
-    def _in_range(self, squares: Tensor) -> bool:
-        """Tell whether float32 held these squared norms. A zero may be true, or an underflow."""
-        if not _SMALLEST_LARGEST < float(squares.abs().max()) < torch.inf:
-            return False
-        if not len(faint := (squares.abs() < _SMALLEST).nonzero()[:, 0]):
-            return True
-        scratch = torch.zeros(len(faint), dtype=torch.float64, device=self.device)
-        exact = [
-            block[faint.to(block.device)].squared_norms(torch.float64, scratch).to(self.device)
-            for _, block in self._bundles
-        ]
-        return not torch.stack(exact).any()
+    def joined_blocks(self) -> list[Rows]:
+        """Return blocks that have the same inner products, with the small ones joined."""
+        return [block for _, block in self._bundles]
 
     @functools.cached_property
     def _bundles(self) -> list[tuple[list[int], Rows]]:
@@ -135,23 +87,16 @@ class Jacobian:
         kinds: dict[object, list[int]] = {}
         for at, block in self.blocks.items():
             kinds.setdefault(self._kind(block) or at, []).append(at)
-        bundles: list[tuple[list[int], Rows]] = []
-        for positions in kinds.values():
-            blocks: list[Any] = [self.blocks[at] for at in positions]
-            if len(blocks) == 1:
-                bundles.append((positions, blocks[0]))
-            elif isinstance(blocks[0], DenseRows):
-                matrix = torch.cat([as_real_matrix(block.rows) for block in blocks], dim=1)
-                bundles.append((positions, DenseRows(matrix)))
-            else:
-                joined = outer.side_by_side([block.parts[0] for block in blocks])
-                bundles.append((positions, FactoredRows([joined])))
-        return bundles
+        return [(own, _joined([self.blocks[at] for at in own])) for own in kinds.values()]
 
     def _kind(self, block: Rows) -> object:
         """Return a key that is equal for blocks that can be joined, or None for a large one."""
+        if type(block) is MixedRows:
+            return (kind := self._kind(block.terms)) and (id(block.mix), kind)
         if type(block) is DenseRows:
-            is_small = block.rows.numel() <= _NARROW * self.m and not block.rows.is_complex()
+            is_small = (
+                block.rows.numel() <= _NARROW * len(block.rows) and not block.rows.is_complex()
+            )
             return (block.device, block.rows.dtype) if is_small else None
         if type(block) is FactoredRows and len(block.parts) == 1:
             (part,) = block.parts
@@ -161,19 +106,36 @@ class Jacobian:
                 return left.shape, right.shape, part._steps, block.device, left.dtype, right.dtype
         return None
 
-    def combine(self, weights: Tensor, *, skip_unweighted: bool = False) -> list[Tensor]:
+    def combine(
+        self, weights: Tensor, *, skip_unweighted: bool = False, consume: bool = False
+    ) -> list[Tensor]:
         """Return `weights @ J` for each input.
 
-        With `skip_unweighted`, rows of weight zero are left out, so they may hold NaN.
+        With `skip_unweighted`, rows of weight zero are left out, so they may hold NaN. With
+        `consume`, each block is dropped as its gradient takes its place.
         """
+        found = self.combined(weights, skip_unweighted=skip_unweighted, consume=consume)
+        return [
+            found[at] if at in found else torch.zeros_like(tensor)
+            for at, tensor in enumerate(self.inputs)
+        ]
+
+    def combined(
+        self, weights: Tensor, *, skip_unweighted: bool = False, consume: bool = False
+    ) -> dict[int, Tensor]:
+        """As `combine`, by position, for the inputs that have a block."""
         kept = weights.nonzero()[:, 0] if skip_unweighted else None
         weights = weights if kept is None else weights[kept]
         found: dict[int, Tensor] = {}
-        for positions, block in self._bundles:
+        bundles = self._bundles if consume else self._bundles.copy()
+        if consume:
+            self.blocks.clear()
+        while bundles:
+            positions, block = bundles.pop()
             total = (block if kept is None else block[kept.to(block.device)]).combine(weights)
             if len(positions) == 1:
                 parts: Sequence[Tensor] = [total]
-            elif isinstance(block, DenseRows):
+            elif isinstance(block.terms if isinstance(block, MixedRows) else block, DenseRows):
                 shapes = [self.inputs[at].shape for at in positions]
                 pieces = torch.ops.aten.split_with_sizes_copy(
                     total, [shape.numel() for shape in shapes]
@@ -184,11 +146,9 @@ class Jacobian:
                 ]
             else:
                 parts = torch.ops.aten.unbind_copy(total)
-            found.update(zip(positions, parts, strict=True))
-        return [
-            laid_out_like(tensor, found[at]) if at in found else torch.zeros_like(tensor)
-            for at, tensor in enumerate(self.inputs)
-        ]
+            for at, part in zip(positions, parts, strict=True):
+                found[at] = laid_out_like(self.inputs[at], part)
+        return found
 
     def along(self, vectors: Sequence[Tensor]) -> Tensor:
         """Return `J Vᵀ`, `[m, k]` in float64, given `[k, *input.shape]` for each input."""
@@ -240,6 +200,18 @@ class Jacobian:
 
     def widths(self) -> list[int]:
         return [tensor.numel() * (1 + tensor.is_complex()) for tensor in self.inputs]
+
+
+def _joined(blocks: list[Any]) -> Rows:
+    """Join blocks of one kind."""
+    first: Rows = blocks[0]
+    if len(blocks) == 1:
+        return first
+    if isinstance(first, MixedRows):
+        return MixedRows(first.mix, _joined([block.terms for block in blocks]))
+    if isinstance(first, DenseRows):
+        return DenseRows(torch.cat([as_real_matrix(block.rows) for block in blocks], dim=1))
+    return FactoredRows([outer.side_by_side([block.parts[0] for block in blocks])])
 
 
 def laid_out_like(tensor: Tensor, fresh: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from .precision import at_least_float32, has_widening_products
 from .products import indices_on, matmul
 
 Step = tuple[Literal["reshape", "permute"], tuple[int, ...]]
@@ -154,8 +155,12 @@ def side_by_side(outers: Sequence[Outer]) -> Outer:
     return Outer(left, torch.cat([outer.right for outer in outers], dim=2), None, tuple(steps))
 
 
-def to_dtype(outer: Outer, dtype: torch.dtype) -> Outer:
-    if outer.right.dtype == outer.left.dtype == dtype:
+def to_dtype(outer: Outer, dtype: torch.dtype, *, or_narrower: bool = True) -> Outer:
+    """Return factors whose products are taken in `dtype`."""
+    is_uniform = outer.one_hot is None and outer.right.dtype == outer.left.dtype
+    if is_uniform and outer.right.dtype == dtype:
+        return outer
+    if is_uniform and or_narrower and dtype == torch.float32 and has_widening_products(outer.right):
         return outer
     left = outer.left.to(dtype) if outer.one_hot is None else outer.left
     return replace(outer, left=left, right=outer.right.to(dtype))
@@ -164,7 +169,8 @@ def to_dtype(outer: Outer, dtype: torch.dtype) -> Outer:
 def is_worth_keeping(outer: Outer, terms: int | None = None) -> bool:
     """Tell whether the factors, or such with `terms`, are smaller than the rows they stand for."""
     _, own_terms, _, p, q = outer._sizes
-    return (terms or own_terms) * (outer.left.shape[3] + q) < p * q
+    narrowing = 2 if outer.right.dtype.itemsize < 4 else 1  # Rows are in float32 at least.
+    return (terms or own_terms) * (outer.left.shape[3] + q) < narrowing * p * q
 
 
 def form(*parts: Outer) -> Tensor:
@@ -182,9 +188,13 @@ def form(*parts: Outer) -> Tensor:
 def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
     """Return the `m` rows of `pieces`, which are alike but for a shorter last one."""
     first = next(pieces)
-    blocks = first.right.new_empty(m, *first._sizes[2:])
+    blocks = first.right.new_empty(m, *first._sizes[2:], dtype=at_least_float32(first.right.dtype))
     for piece, target in zip(chain([first], pieces), blocks.split(len(first.right)), strict=True):
-        torch.matmul(piece.left.permute(0, 2, 3, 1), piece.right.transpose(1, 2), out=target)
+        left, right = piece.left.permute(0, 2, 3, 1), piece.right.transpose(1, 2)
+        if left.dtype == right.dtype == blocks.dtype:
+            torch.matmul(left, right, out=target)
+        else:
+            target.copy_(matmul(left, right))
     return _shaped(blocks, first)
 
 
@@ -200,12 +210,16 @@ def _shaped(blocks: Tensor, outer: Outer) -> Tensor:
 
 def combine(outer: Outer, weights: Tensor) -> Tensor:
     """Return `Σ_i weights[i] * row_i` by one matrix product."""
+    # A weighted factor in bfloat16 is rounded as a weighted backward pass rounds its cotangents.
+    # float16 has no room for the weights.
+    dtype = at_least_float32(outer.right.dtype)
+    outer = to_dtype(outer, dtype, or_narrower=outer.right.dtype == torch.bfloat16)
     left, right = outer.left, outer.right
-    weights = weights.to(right).view(-1, 1, 1, 1)
+    weights = weights.to(right.device, dtype).view(-1, 1, 1, 1)
     if outer.one_hot is None and left.shape[3] < right.shape[3]:
-        left = left * weights
+        left = (left * weights).to(left.dtype)
     else:
-        right = right * weights
+        right = (right * weights).to(right.dtype)
     if right.stride(0) < right.stride(1) and left.stride(0) < left.stride(1):
         left, right = left.transpose(0, 1), right.transpose(0, 1)  # sequence-first: no copy
     return form(replace(outer, left=left.flatten(0, 1)[None], right=right.flatten(0, 1)[None]))[0]
@@ -237,7 +251,8 @@ def _add_looked_up(blocks: Tensor, indices: Tensor, right: Tensor) -> Tensor:
 def matrices(left: Tensor, right: Tensor, one_hot: int | None) -> Tensor:
     """Return `[m, G, p, q]`."""
     m, terms, _, q = right.shape
+    dtype = at_least_float32(right.dtype)
     if one_hot is not None:
-        return _add_looked_up(right.new_zeros(m, 1, one_hot, q), left, right)
+        return _add_looked_up(right.new_zeros(m, 1, one_hot, q, dtype=dtype), left, right)
     left, right = left.permute(0, 2, 3, 1), right.transpose(1, 2)
-    return (left * right).contiguous() if terms == 1 else matmul(left, right)
+    return (left * right.to(dtype)).contiguous() if terms == 1 else matmul(left, right)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._shared import torch_private as private
+
 
 @functools.cache
 def at_least_float32(dtype: torch.dtype) -> torch.dtype:
@@ -30,3 +32,15 @@ def has_short_products(tensor: Tensor) -> bool:
     backends: Any = torch.backends
     switch = backends.mkldnn.matmul if tensor.is_cpu else backends.cuda.matmul
     return tensor.dtype == torch.float32 and switch.fp32_precision not in ("ieee", "none")
+
+
+def has_widening_products(tensor: Tensor) -> bool:
+    """Tell whether its device multiplies tensors of this half precision into float32.
+
+    The product of two such numbers is exact in float32, so nothing is lost against a cast.
+    """
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return False
+    if tensor.is_cuda and torch.cuda.get_device_capability(tensor.device) < (8, 0):
+        return False
+    return private.has_kernel("aten::bmm.dtype", tensor.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._shared import torch_private as private
-from .precision import has_short_products
+from .precision import at_least_float32, has_short_products, has_widening_products
 
 # BLAS and `vector_norm` may add terms one by one, and float32 then drifts by 1e-4 or more over 1e7
 # of them. Long rows are therefore summed in runs, which also gives each thread work of its own.
@@ -93,8 +93,20 @@ def _in_runs(rows: Tensor, run: int) -> tuple[Tensor, Tensor]:
     return body.unflatten(1, (count, run)).transpose(0, 1), tail
 
 
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """Return `a @ b` with all the digits of its factors, even where TF32 is allowed."""
+    return (a.double() @ b.double()).to(a.dtype) if has_short_products(a) else a @ b
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Return `a @ b`. On AMD's processors MKL leaves AVX-512 unused, at half oneDNN's speed."""
+    """Return `a @ b` in float32 at least, for operands with one number of dimensions."""
+    if a.dtype != b.dtype or a.dtype.itemsize < 4:
+        if a.dtype == b.dtype and has_widening_products(a):
+            left, right = (x.reshape(a.shape[:-2].numel(), *x.shape[-2:]) for x in (a, b))
+            return torch.bmm(left, right, torch.float32).view(*a.shape[:-1], b.shape[-1])
+        dtype = at_least_float32(torch.promote_types(a.dtype, b.dtype))
+        a, b = a.to(dtype), b.to(dtype)
+    # On AMD's processors MKL leaves AVX-512 unused, at half oneDNN's speed.
     (p, k), q = a.shape[-2:], b.shape[-1]
     is_one_large = p * k * q >= _LARGE_PRODUCT and a.numel() * b.numel() == p * k * k * q
     # oneDNN compiles for a millisecond at each new shape, so sizes that vary freely stay with MKL.
@@ -137,3 +149,8 @@ def all_finite(tensors: Sequence[Tensor]) -> bool:
 def indices_on(device: torch.device, indices: Sequence[int] | Tensor) -> Tensor:
     """Send indices from the host to `device`, without waiting for it."""
     return torch.as_tensor(indices, dtype=torch.long, device="cpu").to(device, non_blocking=True)
+
+
+def any_true(flags: Sequence[Tensor]) -> bool:
+    """Wait for the device once, not once for each flag."""
+    return bool(flags) and bool(torch.stack([flag.to(flags[0].device) for flag in flags]).any())

@@ -1,7 +1,8 @@
 """One input's rows of the Jacobian, in several forms behind one interface."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from torch import Tensor
 from . import kernels, outer
 from .outer import Outer
 from .precision import at_least_float32
-from .products import add_row_products, as_real_matrix, indices_on, piece_size, row_squares
+from .products import add_row_products, as_real_matrix, exact_product, piece_size, row_squares
 
 
 class Rows(Protocol):
@@ -22,6 +23,12 @@ class Rows(Protocol):
     device: torch.device
 
     def __getitem__(self, rows: slice | Tensor) -> "Rows": ...
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Yield the tensors that it holds."""
+
+    def nonzero(self) -> Tensor:
+        """Return `[m]`, which is False only for rows of zeros."""
 
     def dense(self) -> Tensor: ...
 
@@ -47,6 +54,12 @@ class DenseRows:
     def __getitem__(self, rows: slice | Tensor) -> "DenseRows":
         return DenseRows(self.rows[rows])
 
+    def tensors(self) -> Iterator[Tensor]:
+        yield self.rows
+
+    def nonzero(self) -> Tensor:
+        return _any_in_row(self.rows)
+
     def dense(self) -> Tensor:
         return self.rows
 
@@ -69,7 +82,8 @@ class DenseRows:
         return flat.view(rows.shape[1:]).permute([order.index(d) for d in range(1, rows.ndim)])
 
     def along(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
-        return as_real_matrix(self.rows).to(dtype) @ as_real_matrix(vectors).to(dtype).T
+        ours, theirs = (as_real_matrix(x).to(dtype) for x in (self.rows, vectors))
+        return exact_product(ours, theirs.T)
 
     def _in_memory_order(self) -> tuple[Tensor, list[int]]:
         """Permute each row so that flattening it needs no copy."""
@@ -109,6 +123,17 @@ class FactoredRows:
     def __getitem__(self, rows: slice | Tensor) -> "FactoredRows":
         return FactoredRows([outer.select(part, rows) for part in self.parts])
 
+    def tensors(self) -> Iterator[Tensor]:
+        for part in self.parts:
+            yield from (part.left, part.right)
+
+    def nonzero(self) -> Tensor:
+        found = [
+            _any_in_row(part.right) & (part.one_hot is not None or _any_in_row(part.left))
+            for part in self.parts
+        ]
+        return functools.reduce(torch.logical_or, found)
+
     def dense(self) -> Tensor:
         return outer.form(*self.parts)
 
@@ -123,7 +148,7 @@ class FactoredRows:
 
     def along(self, vectors: Tensor, dtype: torch.dtype) -> Tensor:
         def products(part: Outer) -> Tensor:
-            precise = outer.to_dtype(part, dtype)
+            precise = outer.to_dtype(part, dtype, or_narrower=False)
             return torch.stack([outer.along(precise, vector) for vector in vectors], dim=1)
 
         return self._total(products)
@@ -134,7 +159,7 @@ class FactoredRows:
         m, terms, blocks, p, q = part._sizes
         if outer.is_worth_keeping(part, 4 * terms) or not kernels.rows_cost_less(part):
             return None
-        return m * blocks * p * q * part.right.element_size()
+        return m * blocks * p * q * max(4, part.right.element_size())
 
     def _total(self, fresh: Callable[[Outer], Tensor]) -> Tensor:
         total = fresh(self.parts[0])
@@ -143,55 +168,18 @@ class FactoredRows:
         return total
 
 
-class Term(NamedTuple):
-    """What one use of a tensor adds to its rows.
-
-    Attributes:
-        members: The objective of each of these rows; None if they are all m, in order.
-    """
-
-    members: Sequence[int] | None
-    rows: Tensor | Outer
+def _any_in_row(rows: Tensor) -> Tensor:
+    return rows[..., None].any(tuple(range(1, rows.ndim + 1)))
 
 
-def add_terms(terms: Sequence[Term], m: int) -> Rows:
-    """Add up the rows from each use of one tensor, as factors if that is possible and pays."""
-    if len(terms) == 1 and terms[0].members is None:
-        only = terms[0].rows
-        if isinstance(only, Tensor):
-            return DenseRows(only)
-        if outer.is_worth_keeping(only):
-            return FactoredRows([only])
-
-    dense = [(members, rows) for members, rows in terms if isinstance(rows, Tensor)]
-    alike: dict[tuple[object, int | None], list[tuple[Sequence[int] | None, Outer]]] = {}
-    for members, rows in terms:
-        if isinstance(rows, Outer):
-            alike.setdefault((outer.layout(rows), rows.one_hot), []).append((members, rows))
-    parts: list[Outer] = []
-    for found in alike.values():
-        if all(members is None for members, _ in found):
-            parts.append(outer.join([rows for _, rows in found]))
-        elif packed := outer.pack([(members or range(m), rows) for members, rows in found], m):
-            parts.append(packed)
-        else:
-            dense += [(members, outer.form(rows)) for members, rows in found]
-    one_layout = len({layout for layout, _ in alike}) == 1
-    if not dense and one_layout and all(map(outer.is_worth_keeping, parts)):
-        return FactoredRows(parts)
-    formed = [outer.form(*parts)] if one_layout and parts else map(outer.form, parts)
-    return DenseRows(_dense_sum([*dense, *((None, rows) for rows in formed)], m))
-
-
-def _dense_sum(terms: list[tuple[Sequence[int] | None, Tensor]], m: int) -> Tensor:
-    device = terms[0][1].device
-    whole = [rows.to(device) for members, rows in terms if members is None]
-    if partial := [(members, rows.to(device)) for members, rows in terms if members is not None]:
-        owners = [member for members, _ in partial for member in members]
-        stacked = torch.cat([rows for _, rows in partial]) if partial[1:] else partial[0][1]
-        if owners != list(range(m)):
-            zeros = stacked.new_zeros(m, *stacked.shape[1:])
-            stacked = zeros.index_add_(0, indices_on(device, owners), stacked)
-        whole.append(stacked)
-    # A rule may return a view of a cotangent that other sites read too, so never add in place.
-    return sum(whole[1:], whole[0])
+def bytes_held(blocks: Iterable[Rows], seen: set[int]) -> int:
+    """Return the size of the memory that `blocks` keep alive and that is not yet in `seen`."""
+    size = 0
+    for block in blocks:
+        for tensor in block.tensors():
+            storage = tensor.untyped_storage()
+            if (address := storage.data_ptr()) not in seen:
+                seen.add(address)
+                # A view may be of far more than it keeps alive: a batch, of a whole data set.
+                size += min(storage.nbytes(), tensor.nbytes)
+    return size

@@ -8,9 +8,9 @@ indices or masks is made anew on every call, and hooks are never part of one.
 import contextlib
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._graph.graph import Graph
 from .._graph.labels import Labels
@@ -19,7 +19,6 @@ from .._graph.ops import OPS
 from .._graph.site import Facts
 from .._graph.structure import Edge, Shape, Slot, Structure
 from .._shared import torch_private as private
-from .arrangement import Arrangement
 from .cuts import Candidates, Cut, UnitsByOutput
 from .proof import Mixed, Mixing, Proof, Prover, severity
 
@@ -35,7 +34,9 @@ class Ownership:
         cuts: By the input's position.
         shared: The shared scalars, each with the units at its uses.
         cut_off: The nodes that the objectives reach through shared scalars alone.
-        arranged: Arrangements that have been worked out from `owners`.
+        evidence: `"proved"`; `"tested"` if some nodes have to be; or `"measured"`.
+        proofs: For each group, unless the owners were measured.
+        arranged: What has been worked out from `owners`.
     """
 
     candidates: Candidates
@@ -45,11 +46,12 @@ class Ownership:
     shared: Mapping[Edge, Mapping[Slot, UnitsByOutput]] = field(default_factory=dict)
     cut_off: frozenset[int] = frozenset()
     evidence: str = "proved"
-    arranged: dict[object, list[Arrangement]] = field(default_factory=dict)
+    proofs: Sequence[Proof] = ()
+    arranged: dict[object, Any] = field(default_factory=dict)
 
     @functools.cached_property
     def size(self) -> int:
-        return self.candidates.worth(self.cuts)
+        return self.candidates.covered_columns(self.cuts)
 
     @functools.cached_property
     def merit(self) -> tuple[int, int, int]:
@@ -64,10 +66,41 @@ class Ownership:
         Those that get only zeros count, since a hook above them may make something of zeros.
         """
         needed = {slot: self.candidates.slots[slot] for c in self.cuts.values() for slot in c.slots}
-        for uses in self.shared.values():
-            needed.update(uses)
+        return self.by_node(needed)
+
+    @functools.cached_property
+    def site_edges(self) -> list[Edge]:
+        slots = (item for of_node in self.sites.values() for item in of_node.items())
+        return list({(slot[0], output): None for slot, units in slots for output in units})
+
+    @functools.cached_property
+    def inputs_at(self) -> dict[int, list[int]]:
+        """For each site, the positions of the inputs whose cut it is in."""
+        found: dict[int, list[int]] = {}
+        for at, cut in self.cuts.items():
+            for node in {node for node, _ in cut.slots}:
+                found.setdefault(node, []).append(at)
+        return found
+
+    @functools.cached_property
+    def site_counts(self) -> dict[int, int]:
+        """For each input, how many sites its cut has."""
+        return {at: len({node for node, _ in cut.slots}) for at, cut in self.cuts.items()}
+
+    @functools.cached_property
+    def owned_others(self) -> list[int]:
+        """Those of the candidates' `others` whose every element is one objective's, as data are."""
+        if self.shared or not self.proofs:
+            return []
+        return [
+            leaf
+            for leaf in self.candidates.others
+            if not any(isinstance(p.arrived.get(leaf, {}).get(0), Mixed) for p in self.proofs)
+        ]
+
+    def by_node(self, slots: Mapping[Slot, UnitsByOutput]) -> dict[int, dict[Slot, UnitsByOutput]]:
         sites: dict[int, dict[Slot, UnitsByOutput]] = {}
-        for slot, units in needed.items():
+        for slot, units in slots.items():
             if slot[0] not in self.cut_off:
                 sites.setdefault(slot[0], {})[slot] = units
         return sites
@@ -77,47 +110,67 @@ class Grouping(NamedTuple):
     """What the proofs show for one way of grouping the objectives.
 
     Attributes:
+        hoped: What holds if the unknown nodes pass their tests.
         mixed: Why each of the other candidates is not proved.
         measurable: The size that measuring could reach.
-        doubtful: The slots that would not be proved even if the unknown nodes were harmless.
+        doubtful: Those that would not be proved even if the unknown nodes were harmless.
     """
 
     proved: Ownership
+    hoped: Ownership
     mixed: dict[Slot, Mixed]
     measurable: int
-    doubtful: Collection[Slot]
+    doubtful: dict[Slot, Mixed]
 
 
 class Analysis(NamedTuple):
-    """`groupings` has those that were tried, fewest groups first."""
+    """What the proofs show for all ways of grouping the objectives.
+
+    Attributes:
+        groupings: Those that were tried, fewest groups first.
+        obstacles: Why the candidates cannot be served by one pass for all objectives.
+    """
 
     candidates: Candidates
     groupings: list[Grouping]
+    obstacles: dict[Slot, Mixed]
     could_refine: bool
 
     @property
     def proved(self) -> Ownership:
-        found = (grouping.proved for grouping in self.groupings)
-        return max(found, key=lambda proved: proved.merit, default=Ownership(self.candidates))
+        return self._best(grouping.proved for grouping in self.groupings)
+
+    @property
+    def hoped(self) -> Ownership:
+        return self._best(each for g in self.groupings for each in (g.proved, g.hoped))
+
+    def _best(self, found: Iterable[Ownership]) -> Ownership:
+        return max(found, key=lambda each: each.merit, default=Ownership(self.candidates))
 
 
 def analyse(
-    graph: Graph, objectives: Objectives, leaves: Mapping[int, int], *, share: bool
+    graph: Graph,
+    objectives: Objectives,
+    leaves: Mapping[int, int],
+    others: Sequence[int],
+    *,
+    share: bool,
 ) -> Analysis:
     """Return the analysis for `leaves`, given by position; with shared scalars only if `share`."""
     known = graph.structure.analyses
-    key = OPS.version, tuple(leaves.items()), objectives.count, objectives.cotangents is None, share
+    rows = objectives.count, objectives.cotangents is None
+    key = OPS.version, tuple(leaves.items()), tuple(others), rows, share
     alike: list[tuple[Facts, Analysis]] = known.get(key, [])
     analysis = next((analysis for facts, analysis in alike if facts.hold_for(graph)), None)
     is_new, facts, closer = analysis is None, Facts(), Facts()
     if analysis is None:
-        candidates = Candidates(graph, leaves, facts)
+        candidates = Candidates(graph, leaves, others, facts)
         analysis = _analysed(graph, objectives, candidates, facts, share=share, closely=False)
     best = analysis
     if analysis.could_refine:
         candidates = analysis.candidates
         refined = _analysed(graph, objectives, candidates, closer, share=share, closely=True)
-        best = refined if refined.proved.merit >= analysis.proved.merit else analysis
+        best = refined if refined.hoped.merit >= analysis.hoped.merit else analysis
         if not closer.read_data:
             facts.saved += closer.saved
             facts.checks += closer.checks
@@ -145,32 +198,59 @@ def _analysed(
         for root, y in zip(structure.roots, objectives.outputs, strict=True)
     ]
     groupings: list[Grouping] = []
+    obstacles: dict[Slot, Mixed] | None = None
     could_refine = False
     for groups in objectives.partitions(shapes) if candidates.slots else ():
         if (grouping := _grouping(prover, candidates, groups, objectives.count, share)) is None:
             continue
-        proved = grouping.proved
-        could_refine |= any(mixed.refinable for mixed in grouping.mixed.values())
-        is_direct = not groupings and all(cut.paths is not None for cut in proved.cuts.values())
-        usable = candidates.slots.keys() - (candidates.undivided & grouping.mixed.keys())
-        if proved.size == candidates.size(candidates.leaves) or proved.size >= candidates.worth(
-            candidates.cuts(usable, proved.cut_off)
-        ):
-            return Analysis(candidates, [grouping], could_refine and not is_direct)
+        hoped = max(grouping.proved, grouping.hoped, key=lambda each: each.merit)
+        obstacles = grouping.doubtful if obstacles is None else obstacles
+        verdicts = (*grouping.mixed.values(), *grouping.doubtful.values())
+        could_refine |= any(mixed.refinable for mixed in verdicts)
+        is_direct = not groupings and all(cut.paths is not None for cut in hoped.cuts.values())
+        usable = candidates.slots.keys() - (candidates.undivided & grouping.doubtful.keys())
         groupings.append(grouping)
-    return Analysis(candidates, groupings, could_refine)
+        if hoped.size == candidates.size(candidates.leaves) or (
+            hoped.size >= candidates.covered_columns(candidates.cuts(usable, hoped.cut_off))
+        ):
+            return Analysis(candidates, [grouping], obstacles, could_refine and not is_direct)
+    return Analysis(candidates, groupings, obstacles or {}, could_refine)
 
 
 def _grouping(
     prover: Prover, candidates: Candidates, groups: list[Group], m: int, share: bool
 ) -> Grouping | None:
-    structure = candidates.structure
     shared: dict[Edge, dict[Slot, UnitsByOutput]] = {}
     while True:  # All must stop at the same, and stopping at one can bring another to light.
         proofs = _proofs(prover, groups, given := set(shared) if share else None)
         shared |= {edge: uses for proof in proofs for edge, uses in proof.shared.items()}
         if shared.keys() == given or all(len(proof.shared) == len(shared) for proof in proofs):
             break
+    if (found := _ownership(candidates, groups, proofs, shared, m)) is None:
+        return None
+    (proved, mixed), (hoped, doubtful) = found, found
+    if any(verdict.mixing is Mixing.UNKNOWN for verdict in mixed.values()):
+        hopes = _proofs(prover, groups, shared, trusting=True)
+        hoped, doubtful = _ownership(candidates, groups, hopes, shared, m) or found
+    if proved.size == candidates.size(candidates.leaves):
+        return Grouping(proved, hoped, mixed, proved.size, doubtful)
+    # With few objectives, a measurement that is likely to fail is not worth its passes.
+    hopeless = Mixing.CERTAIN if m > FEW else Mixing.LIKELY
+    possible = {s for s in candidates.slots if s not in mixed or mixed[s].mixing < hopeless}
+    cuts = candidates.cuts(possible, proved.cut_off)
+    measurable = max(proved.size, candidates.covered_columns(cuts))
+    return Grouping(proved, hoped, mixed, measurable, doubtful)
+
+
+def _ownership(
+    candidates: Candidates,
+    groups: list[Group],
+    proofs: list[Proof],
+    shared: dict[Edge, dict[Slot, UnitsByOutput]],
+    m: int,
+) -> tuple[Ownership, dict[Slot, Mixed]] | None:
+    """Return what `proofs` show, and why not the other slots; None if a shared scalar's is one."""
+    structure = candidates.structure
     distinct = {id(proof): proof.verdicts for proof in proofs}
     mixed: dict[Slot, Mixed] = {}
     for verdicts in distinct.values():
@@ -191,18 +271,9 @@ def _grouping(
     reached = structure.below(structure.roots, shared) if shared else structure.order
     cut_off = frozenset(structure.order).difference(reached)
     cuts = candidates.cuts(candidates.slots.keys() - mixed.keys(), cut_off)
-    proved = Ownership(candidates, groups, [labels[id(p)] for p in proofs], cuts, shared, cut_off)
-    doubtful: Collection[Slot] = mixed
-    if any(verdict.mixing is Mixing.UNKNOWN for verdict in mixed.values()):
-        hopes = {id(p): p.verdicts for p in _proofs(prover, groups, shared, trusting=True)}
-        doubtful = {s for each in hopes.values() for s, v in each.items() if isinstance(v, Mixed)}
-    if proved.size == candidates.size(candidates.leaves):
-        return Grouping(proved, mixed, proved.size, doubtful)
-    # With few objectives, a measurement that is likely to fail is not worth its passes.
-    hopeless = Mixing.CERTAIN if m > FEW else Mixing.LIKELY
-    possible = {s for s in candidates.slots if s not in mixed or mixed[s].mixing < hopeless}
-    measurable = max(proved.size, candidates.worth(candidates.cuts(possible, cut_off)))
-    return Grouping(proved, mixed, measurable, doubtful)
+    owners = [labels[id(proof)] for proof in proofs]
+    evidence = "tested" if any(proof.assumed for proof in proofs) else "proved"
+    return Ownership(candidates, groups, owners, cuts, shared, cut_off, evidence, proofs), mixed
 
 
 def _shared_features(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -11,11 +12,10 @@ from .._graph.labels import NOBODY, Labels
 from .._linalg.precision import at_least_float32
 from .._linalg.products import indices_on
 
-# Objectives share an arrangement while padding them costs at most this share, or so many units.
-_WASTE, _TRIFLE = 0.25, 256
-
-Owners = tuple[Sequence[int], Labels]
-"""A group's members, and which of them owns each unit of a site."""
+# Objectives share an arrangement while padding them adds at most this share, or so many units.
+_MOST_PADDING, _FREE_PADDING = 0.25, 256
+# Up to this many objectives that each own one run of units get a view each, and no copy.
+_MOST_VIEWS = 16
 
 
 class Units(NamedTuple):
@@ -37,7 +37,7 @@ class Units(NamedTuple):
 
 
 class Arrangement:
-    """Maps tensors with a site's units to `[len(members), T, ...]`, in float32 or better.
+    """Maps tensors with a site's units to `[len(members), T, ...]`.
 
     Attributes:
         members: The objectives that it serves; None if it serves all, in order.
@@ -47,12 +47,14 @@ class Arrangement:
     members: Sequence[int] | None
     gaps = 0
 
-    def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
-        """Arrange each objective's units from the cotangent of its own group."""
-        return self(per_group[0])
-
     def __call__(self, tensor: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def in_float32(self, tensor: Tensor) -> Tensor:
+        """Arrange, and widen what is in half precision."""
+        dtype = (tensor := self(tensor)).dtype
+        is_narrow = dtype.is_floating_point and dtype.itemsize < 4
+        return tensor.to(at_least_float32(dtype)) if is_narrow else tensor
 
 
 class _Regular(Arrangement):
@@ -72,59 +74,60 @@ class _Regular(Arrangement):
         if self._turns > 1:
             run = self._shape[1] // self._turns
             tensor = tensor.reshape(self._turns, self._shape[0], run, *rest).transpose(0, 1)
-        return _precise(tensor.reshape(*self._shape, *rest))
+        return tensor.reshape(*self._shape, *rest)
+
+
+class _Run(Arrangement):
+    """One objective, which owns consecutive units."""
+
+    def __init__(self, units: Units, member: int, start: int, length: int) -> None:
+        self.members, self._units, self._span = [member], units, slice(start, start + length)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return self._units.first(tensor)[None, self._span]
 
 
 class _Listed(Arrangement):
-    """Any owners. `places` has the unit for each entry, counted on through the groups, or -1."""
+    """Any owners. `places` has the unit for each entry, or -1."""
 
     def __init__(self, units: Units, members: Sequence[int], places: Tensor, m: int) -> None:
         self.members = None if len(members) == m else members
         self._units, self._shape = units, places.shape
         places = places.flatten()
-        self._gaps, places = (places < 0).nonzero()[:, 0], places.clamp_min(0)
+        self._gaps, self._places = (places < 0).nonzero()[:, 0], places.clamp_min(0)
         self.gaps = len(self._gaps)
-        self._places = {True: places, False: places % units.number}
-
-    def cotangent(self, per_group: Sequence[Tensor]) -> Tensor:
-        flat = [self._units.first(tensor) for tensor in per_group]
-        return self._taken(torch.cat(flat) if len(flat) > 1 else flat[0], self._places[True])
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        return self._taken(self._units.first(tensor), self._places[False])
-
-    def _taken(self, flat: Tensor, places: Tensor) -> Tensor:
-        taken = flat.index_select(0, indices_on(flat.device, places))
+        flat = self._units.first(tensor)
+        taken = flat.index_select(0, indices_on(flat.device, self._places))
         if self.gaps:
             taken.index_fill_(0, indices_on(flat.device, self._gaps), 0)
-        return _precise(taken.view(*self._shape, *flat.shape[1:]))
-
-
-def _precise(tensor: Tensor) -> Tensor:
-    dtype = tensor.dtype
-    is_narrow = dtype.is_floating_point and dtype.itemsize < 4
-    return tensor.to(at_least_float32(dtype)) if is_narrow else tensor
+        return taken.view(*self._shape, *flat.shape[1:])
 
 
 def arrangements(
-    units: Units, groups: Sequence[Owners], m: int, blocks: tuple[int, Tensor] | None = None
+    units: Units,
+    members: Sequence[int],
+    labels: Labels,
+    m: int,
+    blocks: tuple[int, Tensor] | None = None,
 ) -> list[Arrangement]:
-    """Return arrangements that between them serve each objective that owns a unit, and no other.
+    """Return arrangements that between them serve each of `members` that owns a unit.
 
     Objectives that own far more units than others get an arrangement of their own, and those that
     own none are left out. So the arranged tensors are little larger than the cotangent.
     """
-    members, (run, table) = groups[0]
-    if len(groups) == 1 and isinstance(table, range) and table.start >= 0 and blocks is None:
+    run, table = labels
+    if isinstance(table, range) and table.start >= 0 and blocks is None:
         return [_Regular(units, members[table.start : table.stop], run, m)]
 
+    owners = labels.first(units.number)
+    if blocks is None and run >= _FREE_PADDING // 8 and (views := _views(units, members, owners)):
+        return views
     count, block = blocks or (1, torch.zeros((), dtype=torch.long, device="cpu"))
-    keys = []
-    for members, labels in groups:
-        owners = labels.first(units.number)
-        key = torch.as_tensor(members, device="cpu")[owners] * count + block
-        keys.append(key.masked_fill((owners == NOBODY) | (block == count), m * count))
-    ordered, units_by_key = torch.cat(keys).sort(stable=True)
+    keys = torch.as_tensor(members, device="cpu")[owners] * count + block
+    keys = keys.masked_fill((owners == NOBODY) | (block == count), m * count)
+    ordered, units_by_key = keys.sort(stable=True)
     sizes = ordered.bincount(minlength=m * count + 1)[:-1]
     starts, sizes = (sizes.cumsum(0) - sizes).view(m, 1, count), sizes.view(m, 1, count)
 
@@ -138,13 +141,25 @@ def arrangements(
     return found
 
 
-def stacked_arrangements(units: Units, groups: Sequence[Owners], m: int) -> list[Arrangement]:
+def _views(units: Units, members: Sequence[int], owners: Tensor) -> list[Arrangement]:
+    """Return a view for each owner, if they are few and each has one run; otherwise none."""
+    each, lengths = (part.tolist() for part in owners.unique_consecutive(return_counts=True))
+    starts = accumulate(lengths, initial=0)
+    runs = [run for run in zip(each, starts, lengths, strict=False) if run[0] != NOBODY]
+    if not 1 < len({owner for owner, _, _ in runs}) == len(runs) <= _MOST_VIEWS:
+        return []
+    return [_Run(units, members[owner], start, length) for owner, start, length in sorted(runs)]
+
+
+def stacked_arrangements(
+    units: Units, members: Sequence[int], labels: Labels, m: int
+) -> list[Arrangement]:
     """Do as `arrangements` does, where the units' first dimension numbers the blocks."""
     inner = Units(units.view, units.dims[1:])
-    if all(inner.number % (labels.run * labels.entries) == 0 for _, labels in groups):
-        return arrangements(inner, groups, m)  # All blocks have the same owners: no need to sort.
+    if inner.number % (labels.run * labels.entries) == 0:
+        return arrangements(inner, members, labels, m)  # All blocks have the same owners.
     block = torch.arange(units.number, device="cpu") // inner.number
-    return arrangements(units, groups, m, (units.view[0], block))
+    return arrangements(units, members, labels, m, (units.view[0], block))
 
 
 def _bands(sizes: list[int]) -> list[tuple[list[int], int]]:
@@ -156,7 +171,7 @@ def _bands(sizes: list[int]) -> list[tuple[list[int], int]]:
             break
         members, largest = bands[-1] if bands else ([], 0)
         padding += largest - size
-        if not bands or padding > max(_TRIFLE, _WASTE * largest * len(members)):
+        if not bands or padding > max(_FREE_PADDING, _MOST_PADDING * largest * len(members)):
             members, padding = [], 0
             bands.append((members, size))
         members.append(objective)

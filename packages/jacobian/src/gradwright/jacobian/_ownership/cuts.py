@@ -2,13 +2,13 @@
 
 The graph does not say which tensors are data. So every slot that has a rule and is near a
 parameter is a *candidate*, and a parameter's *cut* is the lowest set of owned candidates through
-which all of its gradient flows. The nodes between the cut and the parameter are its *stretch*. For
-`linear(x, w)`, the cut of `w` is the product's right operand, and its stretch is the transpose.
+which all of its gradient flows. For `linear(x, w)`, the cut of `w` is the product's right operand,
+and the transpose lies between the two.
 """
 
 import contextlib
 import math
-from collections.abc import Collection, Container, Mapping
+from collections.abc import Collection, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -33,12 +33,13 @@ class Cut(NamedTuple):
     """Where one parameter's rows are read.
 
     Attributes:
-        paths: The way from each of `slots` to the leaf, if the stretch only rearranges.
-        has_layers: Whether the stretch is part of a network, so that pushing is all but the loop.
+        between: The nodes between `slots` and the leaf.
+        paths: The way from each of `slots` to the leaf, if those nodes only rearrange.
+        has_layers: Whether they are part of a network, so that pushing is all but the loop.
     """
 
     slots: list[Slot]
-    stretch: list[int]
+    between: list[int]
     paths: list[Path] | None
     has_layers: bool
 
@@ -69,15 +70,20 @@ class Candidates:
 
     Attributes:
         leaves: The node of each input that is a leaf of the graph, by the input's position.
+        others: The nodes of the leaves that only get the weighted gradient.
         slots: The units of each candidate.
+        factor_sizes: For those whose rule gives factors, how many elements these have.
         undivided: The candidates that no rule covers. They serve if one objective owns them.
         declined: Why the rule of some nodes cannot be used.
         rearranged: The leaves, and the nodes that only rearrange one.
     """
 
-    def __init__(self, graph: Graph, leaves: Mapping[int, int], facts: Facts) -> None:
+    def __init__(
+        self, graph: Graph, leaves: Mapping[int, int], others: Sequence[int], facts: Facts
+    ) -> None:
         self.structure = structure = graph.structure
-        self.leaves = leaves
+        self.leaves, self.others = leaves, others
+        self.factor_sizes: dict[Slot, int] = {}
         self.slots: dict[Slot, UnitsByOutput] = {}
         self.undivided: set[Slot] = set()
         self.declined: dict[int, str] = {}
@@ -129,6 +135,8 @@ class Candidates:
             if (use := rule(Site(graph, node, facts), slot[1])) is None:
                 return None
             units = units_of(structure, node, use)
+            if use.factor_size is not None:
+                self.factor_sizes[slot] = use.factor_size
         except private.UnreadableNodeError:
             self.declined[node] = "works on nested tensors, or is not as its rule expects"
             return None
@@ -164,19 +172,19 @@ class Candidates:
         cuts = {}
         for at, leaf in self.leaves.items():
             if leaf in covered:
-                slots, stretch = self.walk_up(leaf, owned, cut_off)
+                slots, between = self.walk_up(leaf, owned, cut_off)
                 if (key := (leaf, tuple(slots))) not in self._paths:
                     self._paths[key] = paths_to(structure, self._moves, leaf, slots)
                 if self._paths[key] is not None or not self._counts_twice(slots):
-                    has_layers = not _LAYERS.isdisjoint(map(structure.names.__getitem__, stretch))
-                    cuts[at] = Cut(slots, stretch, self._paths[key], has_layers)
+                    has_layers = not _LAYERS.isdisjoint(map(structure.names.__getitem__, between))
+                    cuts[at] = Cut(slots, between, self._paths[key], has_layers)
         return cuts
 
     def size(self, positions: Collection[int]) -> int:
         """Return how many columns of the Jacobian those inputs have, plus one for each."""
         return len(positions) + sum(map(self.sizes.__getitem__, positions))
 
-    def worth(self, cuts: Mapping[int, Cut]) -> int:
+    def covered_columns(self, cuts: Mapping[int, Cut]) -> int:
         """Return the size that `cuts` serve. What is pushed through layers counts half."""
         return self.size(cuts) - self.size([at for at, cut in cuts.items() if cut.has_layers]) // 2
 

@@ -1,4 +1,4 @@
-"""Stretches that only rearrange a weight, through which its rows can stay in factors."""
+"""Nodes that only rearrange a weight, through which its rows can stay in factors."""
 
 import math
 from collections.abc import Mapping, Sequence

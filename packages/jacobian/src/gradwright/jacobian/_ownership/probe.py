@@ -14,6 +14,9 @@ order, unless it is a regular layout in which every objective has its place, and
 give no reason to doubt it. And a small objective can hide behind a large one. So unless all are of
 about one size, a further pass makes them so, and the objectives that no weight can lift that far
 get a pass to themselves.
+
+The user's own code must not see such weights. If any takes part, the weights are zeros and ones,
+which takes about log₂ m + 2 passes.
 """
 
 import functools
@@ -24,10 +27,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._graph.graph import is_plain
 from .._graph.labels import NOBODY, SEVERAL, Labels
 from .._graph.structure import Edge
 from .._linalg.precision import at_least_float32, plain_modes
 from .arrangement import Units
+from .node_tests import masks_for
 
 View = tuple[Edge, Units]
 Collect = Callable[[Edge, Tensor], object]
@@ -45,26 +50,36 @@ class _Code(NamedTuple):
 
 
 def find_owners(
-    cotangents: Mapping[Edge, Tensor],
     views: Collection[View],
     doubtful: Collection[View],
     size: int,
     dtypes: Collection[torch.dtype],
-    weighted_pass: Callable[[Tensor, Collect], object],
-) -> dict[View, Labels]:
+    weighted_pass: Callable[[Tensor | None, Collect], object],
+    runs_user_code: Callable[[], bool],
+) -> tuple[dict[View, Labels], set[View]]:
     """Return the owners in those `views` whose every unit belongs to at most one objective.
 
+    Also return the views that the pass reaches.
+
     Args:
-        cotangents: From the pass with weights of 1.
         views: What to examine.
         doubtful: The views in which known nodes may have brought objectives together.
         size: The number of objectives in the pass.
         dtypes: The precisions that gradients have on the way.
-        weighted_pass: Runs a pass with the given weights, handing each cotangent to a callback.
+        weighted_pass: Runs a pass with the given weights, or with ones, handing each cotangent to
+            a callback.
+        runs_user_code: Tells, once a pass has run, whether the user's code sees the weights.
     """
-    if size == 1 or not views:
-        return dict.fromkeys(views, Labels(1, range(1)))
-    probe = _Probe(cotangents, list(views), dtypes, weighted_pass)
+    probe = _Probe(views, dtypes, weighted_pass)
+    if not probe.views:
+        return {}, probe.reached
+    if size == 1:
+        return dict.fromkeys(probe.views, Labels(1, range(1))), probe.reached
+    found = probe.by_masks(size) if runs_user_code() else _by_weights(probe, doubtful, size)
+    return found, probe.reached
+
+
+def _by_weights(probe: "_Probe", doubtful: Collection[View], size: int) -> dict[View, Labels]:
     owners = probe.decode(_code(size, *probe.exponents, reverse=False))
     if not all(
         view not in doubtful and _run_of(part, size) and _has_everyone(part, size)
@@ -78,14 +93,18 @@ def find_owners(
 
     tolerance, found = probe.tolerance(size), {}
     for view, part, misfits, norms in zip(
-        views, *map(probe.by_view, (owners, probe.misfits, probe.norms)), strict=True
+        probe.views, *map(probe.by_view, (owners, probe.misfits, probe.norms)), strict=True
     ):
         # Units too faint to read may be left out only if they are negligible beside the others.
         faint = (norms * (part == NOBODY)).max()
         if misfits.max() <= tolerance and faint <= tolerance * norms.max():
-            run = _run_of(part, size)
-            found[view] = Labels(run, range(size)) if run else Labels(1, part)
+            found[view] = _labels(part, size)
     return found
+
+
+def _labels(owners: Tensor, size: int) -> Labels:
+    run = _run_of(owners, size)
+    return Labels(run, range(size)) if run else Labels(1, owners)
 
 
 class _Probe:
@@ -98,14 +117,18 @@ class _Probe:
 
     def __init__(
         self,
-        cotangents: Mapping[Edge, Tensor],
-        views: list[View],
+        views: Collection[View],
         dtypes: Collection[torch.dtype],
-        weighted_pass: Callable[[Tensor, Collect], object],
+        weighted_pass: Callable[[Tensor | None, Collect], object],
     ) -> None:
-        self._views, self._weighted_pass = views, weighted_pass
-        self._device = cotangents[views[0][0]].device
-        self._unit = self._gathered(lambda collect: [collect(*item) for item in cotangents.items()])
+        self.views, self._weighted_pass = list(views), weighted_pass
+        first = self._prints(None)
+        self.reached = set(first)
+        self.views = [view for view in views if first.get(view) is not None]
+        if not self.views:
+            return
+        self._device = next(part for part in first.values() if part is not None).device
+        self._unit = self._side_by_side(first)
         self.norms = self._unit.norm(dim=1)
         self.misfits = torch.zeros_like(self.norms)
 
@@ -130,31 +153,59 @@ class _Probe:
         self._idle = self.norms <= 16 * self._floor
 
     def by_view(self, values: Tensor) -> tuple[Tensor, ...]:
-        return torch.split(values, [units.number for _, units in self._views])
+        return torch.split(values, [units.number for _, units in self.views])
 
     def likely(self, owners: Tensor) -> dict[View, Tensor]:
         """Return the owners in each view that has not been ruled out."""
-        found = zip(self._views, self.by_view(owners), self.by_view(self.misfits), strict=True)
+        found = zip(self.views, self.by_view(owners), self.by_view(self.misfits), strict=True)
         return {view: part for view, part, misfits in found if misfits.max() <= self._loose}
 
     def fingerprints(self, weights: Tensor) -> Tensor:
-        return self._gathered(functools.partial(self._weighted_pass, weights))
+        return self._side_by_side(self._prints(weights))
 
-    def _gathered(self, run: Callable[[Collect], object]) -> Tensor:
+    def _prints(self, weights: Tensor | None) -> dict[View, Tensor | None]:
+        """Run a pass. A cotangent that is sparse or of a subclass has no fingerprints."""
         of_edge: dict[Edge, list[View]] = {}
-        for view in self._views:
+        for view in self.views:
             of_edge.setdefault(view[0], []).append(view)
-        found: dict[View, Tensor] = {}
-        run(lambda edge, g: found.update((v, _fingerprint(g, v[1])) for v in of_edge.get(edge, ())))
+        found: dict[View, Tensor | None] = {}
+
+        def collect(edge: Edge, cotangent: Tensor) -> None:
+            for view in of_edge.get(edge, ()):
+                found[view] = _fingerprint(cotangent, view[1]) if is_plain(cotangent) else None
+
+        self._weighted_pass(weights, collect)
+        return found
+
+    def _side_by_side(self, prints: Mapping[View, Tensor | None]) -> Tensor:
+        zeros = torch.zeros((), dtype=torch.float64, device=self._device)
         parts = (
-            found[view].to(self._device, torch.float64)
-            if view in found
-            else torch.zeros(
-                view[1].number, _PRINT_LENGTH, dtype=torch.float64, device=self._device
-            )
-            for view in self._views
+            zeros.expand(view[1].number, _PRINT_LENGTH)
+            if (part := prints.get(view)) is None
+            else part.to(zeros)
+            for view in self.views
         )
         return torch.cat(list(parts)).cpu()
+
+    def by_masks(self, size: int) -> dict[View, Labels]:
+        """Return the owners that passes show in which some objectives are left out.
+
+        A unit must be as it was in each pass that has its owner, and exactly zero in the others.
+        """
+        masks, sizes = masks_for(size), self._unit.abs().amax(1)
+        spelt, is_clear = torch.zeros_like(sizes, dtype=torch.long), sizes.isfinite()
+        for bit, mask in enumerate(masks):
+            prints = self.fingerprints(mask.double())
+            is_there = prints.any(1)
+            is_clear &= ~is_there | ((prints - self._unit).abs().amax(1) <= self._loose * sizes)
+            spelt += is_there.long() << bit
+        words = (masks.long() << torch.arange(len(masks), device="cpu")[:, None]).sum(0)
+        owners = words.new_full((2 ** len(masks),), SEVERAL)
+        owners[words] = torch.arange(size, device="cpu")
+        owners = owners[spelt].masked_fill((sizes == 0) & (spelt == 0), NOBODY)
+        owners = owners.masked_fill(~is_clear, SEVERAL)
+        parts = zip(self.views, self.by_view(owners), strict=True)
+        return {view: _labels(part, size) for view, part in parts if part.min() != SEVERAL}
 
     def decode(self, code: _Code) -> Tensor:
         """Run the passes of `code`, and return the owner that each unit's ratios spell."""

@@ -4,6 +4,7 @@ Where all objectives meet in a few numbers, such as a penalty that is added to e
 stops. Those numbers are a *shared scalar*: they get a backward pass of their own.
 """
 
+import contextlib
 import enum
 import functools
 import math
@@ -21,7 +22,6 @@ from .._shared import torch_private as private
 from .cuts import Candidates, UnitsByOutput
 
 _MOST_SHARED_SCALARS = 4096
-_HARMLESS = Op(lambda link: range(len(link.shape)), declared=True)
 
 
 class Mixing(enum.IntEnum):
@@ -61,10 +61,25 @@ class Proof(NamedTuple):
     Attributes:
         verdicts: For each candidate slot that the group reaches, the owners of its units.
         shared: The shared scalars, each with the units at its uses.
+        arrived: The owners of each cotangent on the way.
+        assumed: For each unknown node that was trusted, what it is taken to send to each slot.
     """
 
     verdicts: dict[Slot, Verdict]
     shared: dict[Edge, dict[Slot, UnitsByOutput]]
+    arrived: Arrived
+    assumed: Arrived
+
+
+def _in_order(labels: Labels, shape: Sequence[int], target: Sequence[int]) -> Labels | None:
+    """Return the labels in shape `target` if the samples stay in their order."""
+    size, wanted = math.prod(shape), math.prod(target)
+    if size == wanted or labels.entries == 1:
+        return labels
+    if leading := algebra.carried(labels, shape, target, range(len(shape))):
+        return leading
+    run, remainder = divmod(labels.run * wanted, size)  # as from [B * T] to [B, T, classes]
+    return None if remainder else Labels(run, labels.table)
 
 
 class Prover:
@@ -79,7 +94,8 @@ class Prover:
     ) -> None:
         self._graph, self._structure = graph, graph.structure
         self._candidates, self._facts, self._closely = candidates, facts, closely
-        self._nodes = graph.structure.above(tuple(candidates.leaves.values()))
+        above = graph.structure.above((*candidates.leaves.values(), *candidates.others))
+        self._nodes = above.union(candidates.others)
         names = graph.structure.names
         self._opaque = {node for node in graph.structure.foreign if not OPS[names[node]].declared}
         self._site = functools.cache(functools.partial(Site, graph, facts=facts))
@@ -92,13 +108,15 @@ class Prover:
         """Stop at the `shared` edges and at any more that are found; at none if that is None.
 
         `trusting` takes unknown nodes to keep the samples in their order, and looks for no more
-        shared scalars. That proves nothing, but says what a measurement should find.
+        shared scalars. That proves nothing until each of those nodes has been tested.
         """
         structure, self._was_coarse, self._trusting = self._structure, False, trusting
+        self._trusted: set[int] = set()
         arrived: Arrived = {}
         slots = dict(self._candidates.slots)
         found: dict[Edge, dict[Slot, UnitsByOutput]] = {}
-        opaque, zeroed = () if trusting else self._opaque, set[int]()
+        opaque, zeroed = self._opaque, set[int]()
+        assumed: Arrived = {}
 
         def arrive(edge: Edge, verdict: Verdict) -> None:
             outputs = arrived.setdefault(edge[0], {})
@@ -144,13 +162,20 @@ class Prover:
                         )
                         if passed is not None:
                             arrive(below, passed)
+                            if trusting and (node in self._trusted or len(arrived[node]) > 1):
+                                self._assume(assumed.setdefault(node, {}), slot, below, passed)
                         else:
                             send_zeros(node, below)
         verdicts = {}
         for (node, slot), units in slots.items():
             if (owners := self._owners(node, units, arrived.get(node, {}))) is not None:
                 verdicts[node, slot] = owners
-        return Proof(verdicts, found)
+        return Proof(verdicts, found, arrived, {node: assumed[node] for node in self._trusted})
+
+    def _assume(self, slots: dict[int, Verdict], slot: int, below: Edge, passed: Verdict) -> None:
+        shape = self._structure.outputs(below[0])[below[1]][0]
+        known = slots.get(slot)
+        slots[slot] = passed if known is None else self._merged(known, passed, below[0], shape)
 
     def _pass_on(self, edge: Edge, slot: int, below: Edge, labels: Labels) -> Verdict | None:
         """Return what the input in `slot` gets from one output; None if it gets only zeros."""
@@ -164,11 +189,9 @@ class Prover:
                 return labels
             if edge[1] and not op.every_output:
                 op = Op()
-            if self._trusting and not (op.passage or op.route):
-                if math.prod(shape) == math.prod(target):
-                    return labels
-                op = _HARMLESS
             is_whole = labels.entries == 1 and (op.declared or node not in structure.foreign)
+            if self._trusting and not (op.passage or op.route or is_whole):
+                return self._trust(edge, below, labels)
             if is_whole and not op.route:
                 return labels
             link = Link(self._site(node), edge[1], slot, shape, target)
@@ -187,7 +210,9 @@ class Prover:
                     if passed and isinstance(passed.table, range) and passed == UNREACHED:
                         return None
                     return passed or Mixed(Mixing.CERTAIN, node)
-        except (private.UnreadableNodeError, algebra.TooManyLabelsError):
+        except private.UnreadableNodeError:
+            return self._trust(edge, below, labels)
+        except algebra.TooManyLabelsError:
             return Mixed(Mixing.UNKNOWN, node)
         if passed is not None:
             return passed
@@ -195,11 +220,20 @@ class Prover:
             return Mixed(Mixing.UNKNOWN, node)
         return Mixed(Mixing.CERTAIN if op.mixes else Mixing.LIKELY, node)
 
+    def _trust(self, edge: Edge, below: Edge, labels: Labels) -> Verdict:
+        """Return what an unknown node is taken to send on."""
+        with contextlib.suppress(private.UnreadableNodeError, algebra.TooManyLabelsError):
+            shapes = map(self._structure.shape, (edge, below))
+            if self._trusting and (passed := _in_order(labels, *shapes)):
+                self._trusted.add(edge[0])
+                return passed
+        return Mixed(Mixing.UNKNOWN, edge[0])
+
     def _dims(self, op: Op, link: Link, node: int) -> Sequence[int | None]:
         passage = op.passage
         assert passage is not None
         dims = list(passage(link))
-        if op.declared and op is not _HARMLESS:
+        if op.declared:
             place = link[1:]
             self._facts.checks.append(
                 lambda graph: list(passage(Link(Site(graph, node), *place))) == dims

@@ -2,12 +2,14 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._compute.streamed import StreamedJacobian
 from .._linalg.matrix import Jacobian
 from .._shared import torch_private as private
 from ._base import Aggregator, ColumnAggregator, GramianAggregator, NormAggregator
@@ -23,9 +25,12 @@ class Needs(enum.Enum):
 
 
 class Update(NamedTuple):
+    """`others` has the gradients of leaves that are not inputs, by their position among those."""
+
     gradients: list[Tensor]
     weights: Tensor | None
     gramian: Tensor | None
+    others: Mapping[int, Tensor] = MappingProxyType({})
 
 
 def needs(aggregator: AnyAggregator) -> Needs:
@@ -82,8 +87,27 @@ def naming(aggregator: AnyAggregator, names: Names | None) -> Iterator[None]:
             del module._names
 
 
+@contextlib.contextmanager
+def all_or_nothing(aggregator: AnyAggregator) -> Iterator[None]:
+    """Put the aggregator's state back if the step fails."""
+    modules = aggregator.modules() if isinstance(aggregator, nn.Module) else ()
+    holders = [held for module in modules for held in (vars(module), vars(module)[private.BUFFERS])]
+    before = [dict(held) for held in holders]
+    state = (value for held in before for value in held.values() if isinstance(value, Tensor))
+    copies = [(tensor, tensor.detach().clone()) for tensor in state]
+    try:
+        yield
+    except BaseException:
+        for held, values in zip(holders, before, strict=True):
+            held.clear()
+            held.update(values)
+        for tensor, copy in copies:
+            tensor.data = copy
+        raise
+
+
 def aggregate(
-    jacobian: Jacobian,
+    jacobian: Jacobian | StreamedJacobian,
     aggregator: AnyAggregator,
     scale: float,
     *,
@@ -95,10 +119,9 @@ def aggregate(
     Without `combine`, the weights are all that is wanted.
     """
     need = needs(aggregator)
-    if need is Needs.GRAMIAN:
-        jacobian.form_nearly_dense_rows()
     gramian = jacobian.gramian() / scale**2 if report or need is Needs.GRAMIAN else None
     if need is Needs.MATRIX:
+        assert isinstance(jacobian, Jacobian)
         vector, weights = from_matrix(aggregator, jacobian.matrix(), scale)
         return Update(jacobian.split(vector), weights, gramian)
     if gramian is None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._linalg.matrix import Jacobian
+from .._linalg.memory import require_gramian_room
 from .._linalg.precision import at_least_float32, plain_modes
 from ._names import Names
 from ._options import Check, Vector, check_length, describe, optional, vector
@@ -194,6 +195,7 @@ class GramianAggregator(Aggregator):
         return weights
 
     def _weigh(self, jacobian: Jacobian) -> Tensor:
+        require_gramian_room(jacobian.m, torch.float64, jacobian.device)
         return self.weights(jacobian.gramian())
 
     def weights(self, gramian: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from .._graph import routes
 from .._graph.ops import Arrange, Use, is_weight
 from .._graph.passages import aligned
 from .._graph.site import Site
+from .._linalg.precision import at_least_float32
 from .._shared.torch_private import UnreadableNodeError
 from ._registry import built_in
 
@@ -186,7 +187,7 @@ def broadcast_use(
 def stack_aware(site: Site, slot: int, use: Use) -> Use:
     """Let each of a stack of weights have owners of its own, as experts with a capacity do."""
     if len(site.shape) > 2 and site.shape[0] > 1 and use.dims and use.dims[0] > 0:
-        return Use([0, *use.dims], use.rows, stacked=True) if is_weight(site, slot) else use
+        return replace(use, dims=[0, *use.dims], stacked=True) if is_weight(site, slot) else use
     return use
 
 
@@ -195,4 +196,4 @@ def sum_units(terms: Tensor) -> Tensor:
 
 
 def scaled(tensor: Tensor, scale: float) -> Tensor:
-    return tensor if scale == 1 else tensor * scale
+    return tensor if scale == 1 else tensor.to(at_least_float32(tensor.dtype)) * scale

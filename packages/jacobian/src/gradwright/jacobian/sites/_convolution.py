@@ -15,6 +15,7 @@ from .._graph.ops import Arrange, Use
 from .._graph.passages import per_slot
 from .._graph.site import Site
 from .._linalg.outer import Outer, form_all
+from .._linalg.precision import at_least_float32
 from .._linalg.products import piece_size
 from ._normalization import channel_sums
 from ._registry import built_in
@@ -44,10 +45,16 @@ def convolution(site: Site, slot: int) -> Use | None:
         if site.saved("transposed"):
             return _rows(cotangent, image, geometry)
         if geometry.groups > 1 and geometry.weight[1] < 8:
-            return _rows_as_groups(image, cotangent, geometry)
+            dtype = at_least_float32(cotangent.dtype)
+            return _rows_as_groups(image.to(dtype), cotangent.to(dtype), geometry)
         return _rows(image, cotangent, geometry)
 
-    return {1: Use([0], weight_rows), 2: Use([0], channel_sums)}.get(slot)
+    if slot != 1:
+        return Use([0], channel_sums) if slot == 2 else None
+    outputs, *patch = site.input_shape(1)
+    positions = math.prod(site.shape[2:])
+    size = site.shape[0] * positions * (outputs + math.prod(patch))
+    return Use([0], weight_rows, narrow=True, factor_size=size if 2 * positions < outputs else None)
 
 
 def _rows(image: Tensor, response: Tensor, geometry: _Geometry) -> Tensor | Outer:

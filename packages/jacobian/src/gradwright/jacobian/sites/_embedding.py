@@ -28,7 +28,7 @@ def embedding(site: Site, slot: int) -> Use | None:
             cotangent = cotangent.masked_fill((indices == padding)[..., None], 0)
         return _looked_up(indices, cotangent, site.input_shape(0))
 
-    return Use(range(len(site.shape) - 1), rows)
+    return Use(range(len(site.shape) - 1), rows, narrow=True, factor_size=math.prod(site.shape))
 
 
 @built_in("IndexSelectBackward0", all_but("dim"), route=routes.taken_at("index"), reads_data=True)
@@ -42,7 +42,7 @@ def index_select(site: Site, slot: int) -> Use | None:
     def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
         return _looked_up(arrange(site.saved("index").reshape(-1)), cotangent, site.input_shape(0))
 
-    return Use([0], rows)
+    return Use([0], rows, factor_size=math.prod(site.shape))
 
 
 @built_in("IndexBackward0", route=routes.index, reads_data=True)
@@ -59,7 +59,7 @@ def index(site: Site, slot: int) -> Use | None:
         return _looked_up(arrange(first.to(cotangent.device)) % table[0], cotangent, table)
 
     if leading > 0 and site.shape[leading:] == table[1:]:
-        return Use(range(leading), rows)
+        return Use(range(leading), rows, factor_size=math.prod(site.shape))
     return Use(range(len(site.shape)), picked) if site.shape and is_weight(site, slot) else None
 
 

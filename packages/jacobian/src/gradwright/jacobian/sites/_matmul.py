@@ -4,6 +4,7 @@ For `y = a @ b` with cotangent g, the gradient of b is `Σ_r a[r] ⊗ g[r]` over
 that of a is `Σ_c g[:, c] ⊗ b[:, c]` over its columns.
 """
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -79,7 +80,8 @@ def grouped_product(site: Site, slot: int) -> Use | None:
     def rows(cotangent: Tensor, arrange: Arrange) -> Outer:
         return Outer(arrange(site.saved("self")), cotangent).reshape(stack)
 
-    return Use([0], rows, blocks=blocks)
+    size = 2 * site.shape[0] * sum(stack[1:])  # Blocks are padded.
+    return Use([0], rows, blocks=blocks, narrow=True, factor_size=size)
 
 
 def _is_bilinear(site: Site) -> bool:
@@ -108,7 +110,9 @@ def _operand(site: Site, slot: int, *, on_right: bool, other: str, scale: str = 
         outer = Outer(activation, cotangent) if on_right else Outer(cotangent, activation)
         return outer if len(site.shape) == 2 else outer.reshape(site.input_shape(slot))
 
-    return stack_aware(site, slot, Use([len(site.shape) - (2 if on_right else 1)], rows))
+    dim = len(site.shape) - (2 if on_right else 1)
+    size = math.prod(site.shape[:-2]) * site.shape[dim] * sum(site.input_shape(slot)[-2:])
+    return stack_aware(site, slot, Use([dim], rows, narrow=True, factor_size=size))
 
 
 def _vector_operand(site: Site, *, is_vector: bool, matrix: str, scale: str = "") -> Use:

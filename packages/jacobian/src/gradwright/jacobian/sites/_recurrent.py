@@ -5,6 +5,7 @@ rows are those of a linear layer. A fused kernel keeps the gates' cotangents to 
 by running the layer again in plain ops, on the values that it saved. A unit is one sequence.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -137,7 +138,9 @@ def _weight_use(
         return Outer(gates[:, :, None], inputs.flatten(1, 2)[:, :, None])
 
     others = {1: [state_dim], 2: [state_dim]}
-    return Use([0 if batch_first else 1], rows, other_outputs=others, derive=derive)
+    size = None if is_bias else math.prod(site.shape[:2]) * sum(site.input_shape(slot))
+    dims = [0 if batch_first else 1]
+    return Use(dims, rows, other_outputs=others, derive=derive, factor_size=size)
 
 
 def _replay(site: Site) -> _Replay:

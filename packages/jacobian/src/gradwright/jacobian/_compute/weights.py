@@ -9,26 +9,26 @@ from .._graph.hooks import Seeds, look_for_hooks
 from .._graph.objectives import Objectives
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge, Shape, Slot
-from .._linalg.composite import Region, RegionRows, SharedRows
-from .._linalg.products import indices_on
-from .._linalg.rows import DenseRows, Rows, Term, add_terms
+from .._linalg.composite import Region, RegionRows
+from .._linalg.rows import Rows
+from .._linalg.terms import Term, add_terms
 from .._ownership.analysis import Ownership
 from .._ownership.cuts import Cut
 from .._shared import torch_private as private
 from .dense import batch_size, row_chunks, stack_chunks
 
-Terms = Mapping[Slot, list[Term]]
+Terms = dict[Slot, list[Term]]
 
 
 def find_hooks(request: Request, cuts: Mapping[int, Cut]) -> None:
-    """Complete `graph.hooked` for the stretches that only rearrange: no pass runs through those."""
+    """Complete `graph.hooked` for the nodes that only rearrange a weight: no pass runs those."""
     graph, structure = request.graph, request.graph.structure
     if graph.native:
         return
     levels: dict[int, dict[Edge, torch.device]] = {}
     for at, cut in cuts.items():
         heights: dict[int, int] = {}
-        for node in cut.stretch if cut.paths is not None else ():
+        for node in cut.between if cut.paths is not None else ():
             heights[node] = heights.get(structure.edge_in((node, 0))[0], 0) + 1
             edges = map(structure.edge_in, structure.consumers[node])
             levels.setdefault(heights[node], {}).update(
@@ -40,35 +40,26 @@ def find_hooks(request: Request, cuts: Mapping[int, Cut]) -> None:
 
 def is_hooked(request: Request, position: int, cut: Cut) -> bool:
     hooked = request.graph.hooked
-    return bool(private.tensor_hooks(request.inputs[position]) or hooked.intersection(cut.stretch))
+    return bool(private.tensor_hooks(request.inputs[position]) or hooked.intersection(cut.between))
 
 
 def rearranged(cut: Cut, terms: Terms, shape: Shape, m: int) -> Rows | None:
-    """Return the rows of a parameter whose cut has paths and no hook; None for zeros."""
+    """Return the rows of a parameter whose cut has paths and no hook, or None for zeros.
+
+    Its entries are taken out of `terms`.
+    """
     assert cut.paths is not None
     regions: dict[Region | None, list[Term]] = {}
     for slot, (moves, region) in zip(cut.slots, cut.paths, strict=True):
-        for members, rows in terms.get(slot, ()):
+        for members, rows in terms.pop(slot, ()):
             for move in moves:
                 rows = move.backward(rows)
             regions.setdefault(region, []).append(Term(members, rows))
     if None in regions or not regions:
-        return _summed(regions[None], m) if regions else None
-    return RegionRows(shape, {region: _summed(own, m) for region, own in regions.items() if region})
-
-
-def _summed(terms: list[Term], m: int) -> Rows:
-    """Keep the whole rows of a few objectives, such as a penalty's, beside the others' factors."""
-    whole = [(owners, rows) for owners, rows in terms if owners and isinstance(rows, Tensor)]
-    owners = [owner for members, _ in whole for owner in members]
-    if not 0 < len(owners) <= m // 4 or len(whole) == len(terms):
-        return add_terms(terms, m)
-    own = add_terms([t for t in terms if not (t.members and isinstance(t.rows, Tensor))], m)
-    if isinstance(own, DenseRows):
-        return add_terms([Term(None, own.rows), *(Term(*term) for term in whole)], m)
-    gradients = torch.cat([rows.to(own.device) for _, rows in whole])
-    shares = torch.arange(m, device=own.device)[:, None] == indices_on(own.device, owners)
-    return SharedRows(own, shares.to(gradients.dtype), gradients)
+        return add_terms(regions[None], m) if regions else None
+    return RegionRows(
+        shape, {region: add_terms(own, m) for region, own in regions.items() if region}
+    )
 
 
 def pushed(

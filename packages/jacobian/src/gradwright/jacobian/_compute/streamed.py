@@ -1,0 +1,234 @@
+"""A Jacobian that is reduced while the pass is at each layer, and kept only if there is room."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._linalg.inner import Arithmetic, InnerProducts, with_care
+from .._linalg.matrix import Jacobian, laid_out_like
+from .._linalg.memory import require_bytes
+from .._linalg.products import any_true, piece_size
+from .._linalg.rows import DenseRows, Rows, bytes_held
+from .budget import Budget, budget_for, bytes_to_keep
+from .core import Differentiation
+from .stream import Stream
+
+
+class Batches:
+    """The sink that hands rows on a few inputs at a time, so that small layers share their calls.
+
+    Attributes:
+        budget: If the rows never outgrow it, they all stay in `blocks`.
+        has_reduced: Whether any have been handed on.
+    """
+
+    def __init__(
+        self,
+        like: Jacobian,
+        start: Callable[[], Callable[[Jacobian], object]],
+        plan: Callable[[Stream], Budget] | None = None,
+    ) -> None:
+        """`start` returns what takes the batches, and is called anew if the pass is."""
+        self._like, self._start, self._plan = like, start, plan
+        self.budget = Budget(0, 0, False)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.blocks: dict[int, Rows] = {}
+        self._reduce: Callable[[Jacobian], object] | None = None
+        self._seen: set[int] = set()
+        self.held = 0
+
+    @property
+    def has_reduced(self) -> bool:
+        return self._reduce is not None
+
+    def begin(self, stream: Stream) -> bool:
+        self._reset()
+        if self._plan is not None:
+            self.budget = self._plan(stream)
+        if self.budget.free or len(stream.ownership.groups) > 1:
+            what = f"The Jacobian has {self._like.m:,} rows and, even in factors,"
+            require_bytes(bytes_to_keep(stream), self._like.device, what, "Use fewer objectives.")
+        return self.budget.free
+
+    def add(self, position: int, rows: Rows) -> None:
+        self.blocks[position] = rows
+        if self.budget.kept < math.inf:
+            self.held += bytes_held([rows], self._seen)
+            batch = piece_size(rows.device) // 4
+            if self.held > (batch if self.has_reduced or not self._plan else self.budget.kept):
+                self.flush()
+
+    def flush(self) -> None:
+        self._reduce = self._reduce or self._start()
+        blocks, self.blocks, self.held = self.blocks, {}, 0
+        self._seen.clear()
+        self._reduce(Jacobian(self._like.m, self._like.inputs, blocks))
+
+
+class StreamedJacobian:
+    """Offers what `Jacobian` does for an aggregation: inner products, and then a weighted sum.
+
+    Use it inside `differentiating`.
+    """
+
+    def __init__(
+        self,
+        work: Differentiation,
+        *,
+        combines: bool = False,
+        max_memory: float | None = None,
+        may_free: bool = False,
+        overflows: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Set up the Jacobian. No pass is run yet.
+
+        Args:
+            work: Its rows.
+            combines: Whether `combine` will follow. If not, nothing is kept.
+            max_memory: The bytes that may be kept for it; by default as the budget allows.
+            may_free: Whether the graph is of no use afterwards.
+            overflows: Is asked before any dense rows are. If it says so, all rows count as NaN.
+        """
+        self._work, self._like = work, Jacobian(work.objectives.count, work.request.inputs, {})
+        self.m, self.inputs = self._like.m, self._like.inputs
+        self.device, self.dtype = self._like.device, self._like.dtype
+        self._combines, self._max_memory, self._may_free = combines, max_memory, may_free
+        self._overflows = overflows
+        self._kept: Jacobian | None = None
+        self._dense: dict[int, Rows] | None = None
+
+    def _plan(self, stream: Stream) -> Budget:
+        served = stream.ownership.cuts.keys() >= self._work.edges.keys()
+        return budget_for(stream, self._max_memory, self._may_free and served)
+
+    def whole(self) -> Jacobian:
+        """Return the Jacobian with all its rows kept."""
+
+        def plan(stream: Stream) -> Budget:
+            return self._plan(stream)._replace(kept=math.inf)
+
+        self._work.stream(sink := Batches(self._like, lambda: print, plan))
+        self._keep(sink, False)
+        assert self._kept is not None
+        return self._kept
+
+    def _keep(self, sink: Batches, for_gramian: bool) -> None:
+        if self._overflows():
+            self._kept = Jacobian.not_finite(self.m, self.inputs)
+            return
+        self._kept = Jacobian(self.m, self.inputs, sink.blocks)
+        if for_gramian and self._combines:
+            self._kept.form_nearly_dense_rows(sink.budget.afterwards)
+        sink.blocks.update(self._work.dense_rows())
+
+    def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
+        return self._inner_products(dtype)
+
+    def squared_norms(self) -> Tensor:
+        return self._inner_products(None)
+
+    def _inner_products(self, dtype: torch.dtype | None) -> Tensor:
+        work, plan = self._work, self._plan if self._combines else None
+        # Without an update to follow, a row that takes a pass is dropped as soon as it is measured.
+        by_chunk = dtype is None and not self._combines
+
+        def attempt(arithmetic: Arithmetic) -> InnerProducts:
+            made: list[InnerProducts] = []
+
+            def start() -> Callable[[Jacobian], object]:
+                made[:] = [InnerProducts(self.m, self.device, dtype, arithmetic)]
+                return lambda batch: made[0].add(batch.joined_blocks())
+
+            if self._kept is None:
+                work.stream(sink := Batches(self._like, start, None if self._dense else plan))
+                if plan and not sink.has_reduced and self._dense is None:
+                    self._keep(sink, dtype is not None)
+                elif self._dense is None and self._overflows():
+                    self._kept = Jacobian.not_finite(self.m, self.inputs)
+                else:
+                    sink.flush()
+                    self._dense = self._dense or ({} if by_chunk else work.dense_rows())
+            if self._kept is not None:
+                start()
+            rest = self._kept or Jacobian(self.m, self.inputs, self._dense or {})
+            made[0].add(rest.joined_blocks(), kept=True)
+            return made.pop()
+
+        total = with_care(self.dtype, attempt).result()
+        if by_chunk and self._kept is None:
+            inputs = [self.inputs[at] for at in work.remaining]
+            for rows, parts in work.dense_chunks():
+                blocks: dict[int, Rows] = {
+                    at: DenseRows(part) for at, part in enumerate(parts) if part is not None
+                }
+                chunk = Jacobian(rows.stop - rows.start, inputs, blocks)
+                total[rows] += chunk.squared_norms().to(total.device)
+        return total
+
+    def combine(self, weights: Tensor, *, skip_unweighted: bool = False) -> list[Tensor]:
+        """Return `weights @ J` for each input, once. Inner products must have been taken."""
+        work, fast = self._work, self._work.fast
+        if self._kept is not None:
+            return self._kept.combine(weights, skip_unweighted=skip_unweighted, consume=True)
+        assert fast is not None
+        dense = Jacobian(self.m, self.inputs, self._dense or {})
+        found = dense.combined(weights, skip_unweighted=skip_unweighted, consume=True)
+        if skip_unweighted or fast.runs_user_code():
+            # The user's code need not be linear, and 0 times a row need not be 0.
+
+            def start() -> Callable[[Jacobian], object]:
+                return lambda batch: found.update(
+                    batch.combined(weights, skip_unweighted=skip_unweighted)
+                )
+
+            work.stream(sink := Batches(self._like, start))
+            sink.flush()
+        else:
+            edges = [work.edges[at] for at in fast.paths]
+            is_last = fast.serves_others() and not work.remaining
+            parts = work.weighted(weights, edges, last=is_last, free=is_last and self._may_free)
+            found |= own_gradients(self.inputs, dict(zip(fast.paths, parts, strict=True)))
+        return [
+            found[at] if at in found else torch.zeros_like(x) for at, x in enumerate(self.inputs)
+        ]
+
+
+def own_gradients(tensors: Sequence[Tensor], parts: dict[int, Tensor | None]) -> dict[int, Tensor]:
+    """Return what a pass has sent to `tensors`, dense, and each in memory of its own."""
+    found, storages = {}, set()
+    for at, part in parts.items():
+        if part is not None:
+            gradient = laid_out_like(tensors[at], part.to_dense())
+            # Tensors that are added to each other can be handed one and the same gradient.
+            is_shared = (memory := gradient.untyped_storage().data_ptr()) in storages
+            found[at] = gradient.clone() if is_shared else gradient
+            storages.add(memory)
+    return found
+
+
+def finish_as_backward(work: Differentiation, weights: Tensor | None) -> dict[int, Tensor]:
+    """Do the rest of what `.backward()` on the weighted loss would have done.
+
+    That is to move the user's state once, and to return the gradients of the `others` by position.
+    Without weights, the objectives are summed.
+    """
+    request, graph, others = work.request, work.request.graph, work.request.others
+    if not work.objectives.count:
+        return {}
+    if weights is None:
+        weights = torch.ones(work.objectives.count, dtype=torch.float64, device="cpu")
+    edges = {at: edge for at, edge in enumerate(map(graph.edge_of, others)) if edge is not None}
+    known = work.fast.other_gradients(weights) if work.fast and edges else {}
+    found = {at: known.get(node) for at, (node, _) in edges.items()}
+    missing = {at: edge for at, edge in edges.items() if edge[0] not in known}
+    if graph.is_freed:
+        return own_gradients(others, found)
+    must_advance = not graph.has_advanced and any_true(graph.moved)
+    if missing or must_advance:
+        ends = [*missing.values(), *(work.edges.values() if must_advance else ())]
+        found.update(zip(missing, work.weighted(weights, ends, last=must_advance), strict=False))
+    return own_gradients(request.others, found)
