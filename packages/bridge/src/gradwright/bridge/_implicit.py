@@ -1,6 +1,5 @@
 """`implicit`: a black-box solver, differentiated through the residual of its equations."""
 
-import contextlib
 import functools
 import inspect
 import math
@@ -28,7 +27,7 @@ from ._solve.system import Equations, System, doubles, largest
 _Method = Literal["auto", "dense", "krylov", "cg", "minres", "bicgstab", "gmres"]
 _SMALL = 100  # unknowns for which a Newton step is cheap, even if no derivative will reuse it
 _LARGEST_DENSE = 1000
-_CHEAP_TO_FORM = 2**20  # entries of all Jacobians of a batch, beyond which Krylov is tried first
+_CHEAP_TO_FORM = 2**24  # examples × unknowns³, beyond which a Krylov solve is tried first
 
 
 def implicit(
@@ -177,9 +176,6 @@ class _ImplicitCall(SolutionCall):
         return SINGULAR
 
     def screen(self, solutions: Solutions) -> None:
-        if isinstance(solver := self.solver_of(solutions), KrylovSolver) and solver.make_dense:
-            with contextlib.suppress(SolveFailed):  # this turns it dense if some matrix is singular
-                solver.require_regular()
         self._require_simple(solutions, None)
         super().screen(solutions)
 
@@ -199,6 +195,8 @@ class _ImplicitCall(SolutionCall):
             return
         system, solver = roots.system, self.solver_of(roots)
         x, r = system.point, system.value
+        if isinstance(solver, KrylovSolver):
+            solver.turn_dense_unless_regular()
         dense = solver.dense if isinstance(solver, KrylovSolver) else solver
         thorough, singular = np.ones(len(x), bool), np.zeros(len(x), bool)
         if isinstance(dense, DenseSolver):
@@ -214,7 +212,7 @@ class _ImplicitCall(SolutionCall):
         roots.is_simple = bool(thorough.all())
 
     def _is_dense(self, count: int, size: int) -> bool:
-        is_cheap = size <= _LARGEST_DENSE and (count * size**2 <= _CHEAP_TO_FORM or size <= 32)
+        is_cheap = size <= (_LARGEST_DENSE if count == 1 else 32) or count * size**3 <= _CHEAP_TO_FORM
         return self.op._linear_solver == "dense" or (self.op._linear_solver == "auto" and is_cheap)
 
     def solver_of(self, solutions: Solutions) -> Solver:

@@ -188,15 +188,16 @@ class _Solve(Kernel):
         _, numbers, b = operands
         count, (n, k) = math.prod(self.batch), b.shape[-2:]
         numbers, right = to_view(numbers).reshape(count), _in_double(b).reshape(count, n, k)
-        x = np.zeros_like(right)
+        x = np.zeros(right.shape, right.dtype)
         for number in set(numbers.tolist()) - {_FAILED}:
-            sharing = np.flatnonzero(numbers == number)
-            columns = right[sharing].transpose(1, 0, 2).reshape(n, len(sharing) * k)
+            sharing = numbers == number if count > 1 else slice(None)
+            sides = right[sharing]
+            columns = sides.transpose(1, 0, 2).reshape(n, len(sides) * k)
             try:
                 found = self.factors[number].solve(columns, self.transposed)
             except SolveFailed as failure:
                 raise RuntimeError(f"The sparse matrix {failure}.") from None
-            x[sharing] = found.reshape(n, len(sharing), k).transpose(1, 0, 2)
+            x[sharing] = found.reshape(n, len(sides), k).transpose(1, 0, 2)
         solved = np.ones((count, k), bool)
         if self.lenient:
             solved = (numbers != _FAILED)[:, None] & np.isfinite(x).all(1)
@@ -226,7 +227,8 @@ class _Solve(Kernel):
         left, right = (x, u) if self.transposed else (u, x)
         rows, columns = self.pattern.indices
         if x.shape[-1] == 1:  # torch gathers along the last axis several times as fast
-            terms = _gather(-left.squeeze(-1), rows) * _gather(right.squeeze(-1), columns).conj()
+            terms = (-left).squeeze(-1).index_select(-1, rows)
+            terms = terms * right.squeeze(-1).index_select(-1, columns).conj()
         else:
             terms = (-left.index_select(-2, rows) * right.index_select(-2, columns).conj()).sum(-1)
         return terms if values.is_complex() else terms.real, None, u
@@ -241,10 +243,6 @@ class _Solve(Kernel):
             change = terms.new_zeros(x.shape).index_add(-2, rows, terms)
             right = -change if right is None else right - change
         return None if right is None else self._again(values, numbers, right, self.transposed), None
-
-
-def _gather(vectors: Tensor, indices: Tensor) -> Tensor:
-    return vectors.index_select(-1, indices)
 
 
 def _in_double(tensor: Tensor) -> Array:

@@ -39,8 +39,10 @@ class Reads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        tensors = list(_tensors((*args, *kwargs.values())))
         name = getattr(func, "__name__", "")
+        if name == "__get__" and not isinstance(attribute := func(*args), Tensor):
+            return attribute
+        tensors = list(_tensors((*args, *kwargs.values())))
         used = tensors[:1] if name in _READ_FIRST_ONLY else tensors
         used = [] if name.endswith("_like") or name.startswith("new_") else used
         foreign = [t for t in used if id(t) not in self._made and self._is_foreign(t)]

@@ -1,5 +1,6 @@
 """Solving with a batch of matrices: by their inverses, or through their products alone."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -163,8 +164,23 @@ class KrylovSolver:
             symmetric = abs(np.vdot(v, au) - np.vdot(u, av)) <= 1e3 * eps * np.linalg.norm(au)
             self.methods = ["cg" if symmetric else "bicgstab", *([] if dense else ["gmres"])]
 
+    def turn_dense_unless_regular(self) -> None:
+        """A random right-hand side is outside the range of a singular A by far more than 1e-4."""
+        if self.make_dense is None or self.dense is not None or self.probe is None:
+            return
+        loose = copy.copy(self)
+        loose.tolerance = 1e-5
+        try:
+            loose._solve(self.probe, True)
+            self.probe = None
+        except (SolveFailed, RuntimeError):
+            self.dense = self.make_dense()
+
     def require_regular(self) -> None:
-        if self.probe is not None:  # a random right-hand side is outside the range of a singular A
+        self.turn_dense_unless_regular()
+        if self.dense is not None:
+            self.dense.require_regular()
+        elif self.probe is not None:
             self.solve(self.probe, True)
             self.probe = None
 

@@ -175,7 +175,7 @@ def _on_one_side(change: Callable[[float], Array], slope: Array, noise: Array, s
         return rows
 
     def line(h: float) -> Array:
-        return miss(1e-8) + (miss(1e-7) - miss(1e-8)) * (h - 1e-8) / 9e-8
+        return np.asarray(miss(1e-8) + (miss(1e-7) - miss(1e-8)) * (h - 1e-8) / 9e-8)
 
     for h, share in ((1e-6, 0.2), (1e-9, 0.02)):
         rows &= np.abs(miss(h) - line(h)) < share * np.abs(line(h))

@@ -18,6 +18,9 @@ from .._data.arrays import Array, Group, inexact, to_view, widened
 from .._data.vectors import inner
 from .._shared import torch_private as private
 from .._shared.graph import walk
+from .._shared.ops.correct import correct
+from .._shared.ops.table import OPS, Op
+from .._shared.undo import Undo
 from .failure import SolveFailed
 from .watch import Watch
 
@@ -47,8 +50,9 @@ class System:
         with Watch([self.z, *self.p], widen) as watch:
             self.residual = equations(self.z, self.p)
         self.nodes = walk([self.residual.grad_fn])
-        # torch's first derivative of the determinant of a singular matrix is zero.
-        self.order = 2 * any(node.name() == "LinalgDetBackward0" for node in self.nodes)
+        with Undo() as undo:  # the hooks that correct a first derivative stay for every pass
+            correct([n for n in self.nodes if OPS.get(type(n).__name__, Op()).formula], undo, 1)
+        self.needs_watch = watch.intervened
         self.closed_over, self.detached = watch.found(), watch.detached
         # Constants that were rounded to single precision make a singular matrix look regular.
         self.eps = torch.finfo(self.residual.dtype).eps
@@ -89,7 +93,7 @@ class System:
             # These require grad here too, for a residual that is itself a call of autograd.grad.
             z = self.tensor(point).requires_grad_()
             p = [t.detach().requires_grad_(inexact(t.dtype)) for t in inputs] or self.p
-            return doubles(self.evaluate(equations, z, p))
+            return doubles(self.evaluate(equations, z, p) if self.needs_watch else equations(z, p))
 
         try:
             return recorded(value)
@@ -98,7 +102,7 @@ class System:
 
     def pull(self, u: Array, wanted: Sequence[bool], with_z: bool = False) -> Group:
         """Return Bᵀu, which for a shared input is summed over the batch; or Aᵀu and then that."""
-        found = _pull(self.residual, [self.z, *self.p], [with_z, *wanted], u, self.order or 1)
+        found = _pull(self.residual, [self.z, *self.p], [with_z, *wanted], u, 1)
         return found if with_z else found[1:]
 
     def push(self, tangents: Group, step: Array | None = None) -> Array:
@@ -109,11 +113,11 @@ class System:
 
     def products(self) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
         """Return the products with A and Aᵀ."""
-        residual, z, order = self.residual, self.z, self.order
+        residual, z = self.residual, self.z
         push = _Pushforward(residual, [z], [True])
         return (
             lambda v: push([torch.from_numpy(np.array(v)).to(z)]),
-            lambda u: _or_zeros(_pull(residual, [z], [True], u, order)[0], z),
+            lambda u: _or_zeros(_pull(residual, [z], [True], u, 0)[0], z),
         )
 
     def combinations(self, weights: Array) -> Array:
@@ -125,11 +129,11 @@ class System:
             part = weights[start : start + count]
             u = np.broadcast_to(part[:, None], (len(part), *r.shape))
             try:
-                (rows,) = _pull(r, [z], [True], u, self.order, True) if len(u) > 1 else (None,)
+                (rows,) = _pull(r, [z], [True], u, 0, True) if len(u) > 1 else (None,)
             except RuntimeError:  # some backward cannot be batched
                 rows = None
             if rows is None:
-                each = [_or_zeros(_pull(r, [z], [True], one, self.order)[0], z) for one in u]
+                each = [_or_zeros(_pull(r, [z], [True], one, 0)[0], z) for one in u]
                 found[:, start : start + count] = np.stack(each, 1)
             else:
                 found[:, start : start + count] = to_view(rows).swapaxes(0, 1)
@@ -167,12 +171,9 @@ def _pull(
     order: float,
     batched: bool = False,
 ) -> Group:
-    """`order` is as for `gradients`. From 2 on, faulty ops are replaced by their plain formulas."""
-
     def pull() -> Group:
         cotangent = torch.from_numpy(np.array(u)).to(residual.dtype).to(residual.device)
-        found = gradients(residual, leaves, wanted, order > 1, cotangent, batched, order)
-        return [g if g is None else g.detach() for g in found]
+        return gradients(residual, leaves, wanted, False, cotangent, batched, order)
 
     return recorded(pull)
 

@@ -30,6 +30,7 @@ _OF_SYMMETRIC = (
     "linalg_eigh",
     "linalg_eigvalsh",
 )
+_NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64}
 _NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
 
@@ -42,6 +43,7 @@ class Watch(Reads):
     def __init__(self, own: Sequence[Tensor], widen: bool) -> None:
         super().__init__(own, trusts_detach=True)
         self.widen = widen
+        self.intervened = False  # whether the code's values would differ without this
         self.widened = False  # whether the code held a constant of lower precision
         self.detached = ""  # the name of a function that it called, and that torch detaches
 
@@ -54,48 +56,55 @@ class Watch(Reads):
         if func in DETACHED:
             self.detached = name.removeprefix("special_")
         elif name in _OF_SYMMETRIC and args and args[0].numel():
-            args = _symmetrised(args[0]), *args[1:]
+            self.intervened, args = True, (_symmetrised(args[0]), *args[1:])
         elif func in _NORMS:
             # The running statistics are left alone: a residual is evaluated many times for a call.
-            args, kwargs = (), inspect.signature(func).bind(*args, **kwargs).arguments
+            self.intervened, args, kwargs = (
+                True,
+                (),
+                inspect.signature(func).bind(*args, **kwargs).arguments,
+            )
             if kwargs[_NORMS[func]]:
                 kwargs.update(running_mean=None, running_var=None)
-        func = sparse.PRODUCTS.get(func, func)
-        if not self.widen or (name.endswith("_") and not name.endswith("__")):
+        elif func in sparse.PRODUCTS and tensors[0].layout is not torch.strided:
+            self.intervened, func = True, sparse.PRODUCTS[func]
+        in_place = name.startswith("__set") or (name.endswith("_") and not name.endswith("__"))
+        if not self.widen or in_place:
             return func(*args, **kwargs)
-        if name in _CASTS or not any(map(_is_narrow, tensors)):
-            result = func(*args, **kwargs)
-            if not _is_narrow(result) or (name in _CASTS and _is_narrow(args[0])):
-                return result
-            if name in _CASTS:
-                return args[0].to(result.device, widened(result.dtype))
-            with suppress(TypeError):  # it takes no dtype
-                return func(*args, **{**kwargs, "dtype": widened(result.dtype)})
+        if name not in _CASTS and any(map(_is_narrow, tensors)):
+            self.intervened = True
+            return self._with_narrow_operands(func, name, args, kwargs, tensors)
+        result = func(*args, **kwargs)
+        if not _is_narrow(result) or (name in _CASTS and _is_narrow(args[0])):
             return result
-        if not any(product in name for product in _PRODUCTS):
+        self.intervened = True
+        if name in _CASTS:
+            return args[0].to(result.device, widened(result.dtype))
+        with suppress(TypeError):  # it takes no dtype
+            return func(*args, **{**kwargs, "dtype": widened(result.dtype)})
+        return result
+
+    def _with_narrow_operands(
+        self, func: Any, name: str, args: Any, kwargs: Any, tensors: Sequence[Tensor]
+    ) -> Any:
+        if any(product in name for product in _PRODUCTS):
+            self.widened = True
+        else:
             try:
                 result = func(*args, **kwargs)
-                if not (
-                    _is_narrow(result) and not all(map(_is_narrow, filter(_is_inexact, tensors)))
-                ):
+                # A double without axes does not promote a single with them.
+                has_doubles = any(inexact(t.dtype) and not _is_narrow(t) for t in tensors)
+                if not (has_doubles and _is_narrow(result)) or result is tensors[0]:
                     return result
             except RuntimeError:  # most likely an op that refuses mixed precisions
-                if name.startswith(("__i", "__set")):  # it would write to a copy
+                if name.startswith("__i"):  # it would write to a copy
                     raise
-            else:  # a double without axes does not promote a single with them
-                if name.startswith("__i"):
-                    return result
-                return func(*nests.map_leaves(_widen, args), **nests.map_leaves(_widen, kwargs))
-        self.widened = True
+                self.widened = True
         return func(*nests.map_leaves(_widen, args), **nests.map_leaves(_widen, kwargs))
 
 
-def _is_inexact(t: Tensor) -> bool:
-    return inexact(t.dtype)
-
-
 def _is_narrow(value: Any) -> bool:
-    return isinstance(value, Tensor) and widened(value.dtype) != value.dtype
+    return isinstance(value, Tensor) and value.dtype in _NARROW
 
 
 def _widen(leaf: Any) -> Any:
