@@ -204,6 +204,13 @@ def test_each_op_is_right_on_sparse_slopes(w, name, backward_passes):
     assert_same_with_gradients(found, expected(by_groups(ORACLES, name, w), x), w)
 
 
+@pytest.mark.parametrize("name", STEPS)
+def test_each_op_is_right_one_coordinate_at_a_time_without_grad_mode(x, w, name):
+    with torch.no_grad():
+        found = safe.forward_laplacian(composed(STEPS, [name], w), x, chunk_size=1)
+    assert_close(found, safe.forward_laplacian(composed(STEPS, [name], w), x))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_compositions_match_the_hessian(x, w, seed):
     chooser = random.Random(seed)

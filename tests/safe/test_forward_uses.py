@@ -185,6 +185,45 @@ def test_a_custom_function_costs_only_itself_unless_it_looks_past_its_operands(b
     assert backward_passes
 
 
+def test_a_custom_function_keeps_its_curvature_without_grad_mode(backward_passes):
+    x = points(3, 2)
+    with torch.no_grad():
+        assert_close(safe.forward_laplacian(cube, x)[2], 6 * x)
+    assert not backward_passes
+
+
+@pytest.mark.parametrize("change", [torch.relu, lambda g: g.clamp(-2, 2)])
+def test_a_backward_that_is_not_linear_is_taken_as_backward_passes_take_it(change):
+    class Changed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, t: t.clone())
+        backward = staticmethod(lambda ctx, g: change(g))
+
+    x, weights = points(3, 3), torch.tensor([5, -5, 1.0], dtype=torch.float64)
+    _, slopes, curvature = safe.forward_laplacian(lambda t: Changed.apply(t * t) @ weights, x)
+    assert_close(slopes, 2 * x * change(weights))
+    assert_close(curvature, 2 * change(weights).sum().expand(3))
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.LogSigmoid])
+def test_the_call_may_be_inside_a_checkpoint(activation):
+    net, x = network(3, activation), points(4, 3)
+    found = checkpoint(safe.forward_laplacian, net, x, use_reentrant=False)
+    assert_close(found, closed_form(net, x))
+    assert_close(weight_gradients(net, found), weight_gradients(net, closed_form(net, x)))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+@pytest.mark.parametrize(
+    ("function", "power"),
+    [(torch.positive, 1), (torch.sqrt, 0.5), (torch.rsqrt, -0.5), (torch.reciprocal, -1)],
+)
+def test_an_amplitude_may_be_near_the_end_of_its_range(function, power, scale, backward_passes):
+    x = torch.linspace(-1, 1, 6).view(3, 2)
+    found = safe.forward_laplacian(lambda t: function(scale * (t * t).sum(1).exp()).log(), x)
+    assert_close(found[1:], (2 * power * x, torch.full([3], 4.0 * power)))
+    assert not backward_passes
+
+
 def test_what_has_no_derivative_raises():
     x = points(3, 2)
     for f, message in [

@@ -63,7 +63,7 @@ class Carrier:
 
         @cache
         def read(node: Node, name: str) -> Any:
-            with checkpoints:
+            with private.recomputing_under(checkpoints):
                 return private.saved(node, name)
 
         self._read = read

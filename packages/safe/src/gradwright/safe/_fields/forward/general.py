@@ -4,6 +4,7 @@ The node maps a cotangent c to g = Jᵀc. That is linear in c, so a pass from g 
 cotangent v gives Jv. A pass from g to the operands gives (cᵀH)v, and one from there to c, vᵀHv.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
@@ -72,7 +73,20 @@ class _Passes:
             with suppress(RuntimeError):  # Some backward has no batched form.
                 return list(run(rows, is_grads_batched=True))
         found = zip(*map(run, zip(*rows, strict=True)), strict=True)
-        return [None if parts[0] is None else torch.stack(parts) for parts in found]
+        with torch.set_grad_enabled(create_graph):
+            return [None if parts[0] is None else torch.stack(parts) for parts in found]
+
+    def require_linear(self, cotangents: dict[int, Tensor], gradients: Sequence[Any]) -> None:
+        """A backward that clips or masks its cotangent has no forward form."""
+        largest = min(torch.finfo(c.dtype).max for c in cotangents.values())
+        scale = -(2.0 ** min(int(math.log2(largest)) // 2, 40))
+        scaled = self.first({index: c.detach() * scale for index, c in cotangents.items()})
+        for found, gradient in zip(scaled, gradients, strict=True):
+            if found is None or gradient is None:
+                continue
+            bound = torch.finfo(found.dtype).eps ** 0.5 * gradient.abs().amax()
+            if not found.is_meta and private.anywhere((found / scale - gradient).abs() > bound):
+                raise NotCoveredError
 
     def _refuse_other_paths(self, outputs: Sequence[Tensor], nodes: Sequence[Node]) -> None:
         """A custom backward may use a tensor that depends on the points and is no operand."""
@@ -117,6 +131,8 @@ def general_rule(step: Step, starts: Collection[Node], undo: Undo) -> list[Jet |
 
     cotangents = {index: private.as_tracked(c) for index, c in ones.items()}
     gradients, dummies = passes.first(cotangents), list(cotangents.values())
+    if is_custom(step.node):
+        passes.require_linear(cotangents, gradients)
     slopes = [jet.slopes for jet in jets]
     new_slopes = passes(gradients, dummies, slopes, keep)
     bends = passes(gradients, passes.inputs, slopes, True)

@@ -47,12 +47,8 @@ _DERIVATIVES: dict[str, tuple[str, Callable[[Tensor], tuple[Tensor, Tensor | Non
     "silu": ("self", _silu),
     "relu": ("result", lambda y: (y > 0, None)),
     "exp": ("result", lambda y: (y, y)),
-    "log": ("self", lambda x: (first := 1 / x, -first * first)),
     "sin": ("self", lambda x: (x.cos(), -x.sin())),
     "cos": ("self", lambda x: (-x.sin(), -x.cos())),
-    "sqrt": ("result", lambda y: (first := 0.5 / y, -2 * first**3)),
-    "rsqrt": ("result", lambda y: (-0.5 * y**3, 0.75 * y**5)),
-    "reciprocal": ("result", lambda y: (-y * y, 2 * y**3)),
 }
 
 
@@ -61,6 +57,31 @@ def _unary(name: str, derivatives: Callable[..., Any], step: Step) -> Jet:
 
 
 RULES.update({op: partial(_unary, *row) for op, row in _DERIVATIVES.items()})
+
+
+# The rules below never form a high power of a value: it leaves the range of the dtype long before
+# the derivatives do, as with the amplitude of a wavefunction.
+
+
+@rule("log")
+def _log(step: Step) -> Jet:
+    log = step.jet.map(lambda t: t / step.saved("self"))
+    return log.curved(-inner(log.slopes, log.slopes))
+
+
+@rule("sqrt")
+def _sqrt(step: Step) -> Jet:
+    y = step.saved("result")
+    root = step.jet.map(lambda t: t / (2 * y))
+    return root.curved(-inner(root.slopes, root.slopes / y))
+
+
+@rule("rsqrt reciprocal")
+def _inverse_power(step: Step) -> Jet:
+    y = step.saved("result")
+    n, inverse = (0.5, y * y) if op_name(step.node) == "rsqrt" else (1, y)
+    log = step.jet.map(lambda t: t * inverse)
+    return chained(log, -n * y, n * (n + 1) * y)
 
 
 @rule("gelu")
