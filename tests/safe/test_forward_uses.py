@@ -207,7 +207,11 @@ def test_a_backward_that_is_not_linear_is_taken_as_backward_passes_take_it(chang
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.LogSigmoid])
 def test_the_call_may_be_inside_a_checkpoint(activation):
     net, x = network(3, activation), points(4, 3)
-    found = checkpoint(safe.forward_laplacian, net, x, use_reentrant=False)
+
+    def f(t):
+        return net(torch.cat([x[:, :2], t.sin(), t], 1)[:, 5:])
+
+    found = checkpoint(safe.forward_laplacian, f, x, use_reentrant=False)
     assert_close(found, closed_form(net, x))
     assert_close(weight_gradients(net, found), weight_gradients(net, closed_form(net, x)))
 

@@ -1,12 +1,13 @@
 """Ops that only move elements about, and so move their derivatives the same way."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...._shared.nests import leaves
-from ...._shared.torch_private import is_batched
+from ...._shared.torch_private import apply_node, is_batched, running_backward_id
 from ..jet import Jet, compact, dense, reshaped
 from ..step import Step, from_end, rule
 
@@ -96,12 +97,22 @@ def _index_select(step: Step) -> Jet:
     return _for_indexing(step.jet, index).moved(lambda t: t.index_select(step.dim(), index))
 
 
+def _pieces(step: Step) -> tuple[Any, ...]:
+    """Tensors shaped like the operands of a `cat`. Only its backward knows the constant ones."""
+    like = step.results[0]
+    probe = torch.empty((), dtype=like.dtype, device=like.device).expand(step.shape)
+    return apply_node(step.node, probe)
+
+
 @rule("cat")
 def _cat(step: Step) -> Jet:
-    (dim,), like = from_end([step.saved("dim")], len(step.shape)), step.results[0]
-    # Only the backward tells the sizes of the constant pieces.
-    probe = torch.empty((), dtype=like.dtype, device=like.device).expand(step.shape)
-    pieces = zip(step.jets, leaves([step.node(probe)]), strict=True)  # type: ignore[operator]
+    (dim,) = from_end([step.saved("dim")], len(step.shape))
+    if running_backward_id() == -1:
+        shaped = _pieces(step)
+    else:  # In the thread of a pass, a node computes only what that pass needs.
+        with ThreadPoolExecutor(1) as thread:
+            shaped = thread.submit(_pieces, step).result()
+    pieces = zip(step.jets, shaped, strict=True)
     return _joined([(jet, piece.shape[dim]) for jet, piece in pieces if piece.numel()], dim, step)
 
 
