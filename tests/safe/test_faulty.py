@@ -242,3 +242,17 @@ def test_the_first_derivative_of_a_singular_determinant_is_its_cofactors(create_
     assert (slope.tolist(), slope.requires_grad) == ([24, 0, 0, 0], create_graph)
     if create_graph:
         assert torch.autograd.grad(slope[0], x)[0].tolist() == [24 * 24, 12, 8, 6]
+
+
+def test_an_extension_op_without_an_autograd_formula_is_refused():
+    library = torch.library.Library("gradwright_faulty", "DEF")
+    library.define("cube(Tensor x) -> Tensor")
+    library.impl("cube", lambda x: x.detach() ** 3, "CPU")
+    x = torch.ones(2, 1, requires_grad=True)
+
+    def f(t):
+        return torch.ops.gradwright_faulty.cube(t) + t
+
+    for call in (lambda: safe.grad(f(x).sum(), x), lambda: safe.forward_laplacian(f, x)):
+        with pytest.raises(RuntimeError, match="no autograd formula"):
+            call()

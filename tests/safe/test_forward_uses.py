@@ -228,15 +228,30 @@ def test_an_amplitude_may_be_near_the_end_of_its_range(function, power, scale, b
     assert not backward_passes
 
 
-def test_what_has_no_derivative_raises():
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_what_has_no_derivative_raises(mode):
     x = points(3, 2)
     for f, message in [
         (lambda t: cube(t, lambda x: x.detach() ** 2), "no second derivative"),
         (torch.special.bessel_j0, "bessel_j0"),
+        (vmap(torch.special.bessel_j0), "bessel_j0"),
+        (torch.ops.aten.special_bessel_j0, "bessel_j0"),
+        (lambda t: torch.stack([torch.linspace(a, b, 2) for a, b in t]) * t, "linspace"),
+        (lambda t: t.new_tensor([[b, a] for a, b in t]) * t, "new_tensor"),
         (torch.no_grad()(torch.sin), "no_grad"),
         (lambda t: t.tanh().add_(1), "inplace"),
     ]:
-        with pytest.raises(RuntimeError, match=message):
+        with pytest.raises(RuntimeError, match=message), mode():
             safe.forward_laplacian(f, x)
     with pytest.raises(ValueError, match="chunk_size"):
         safe.forward_laplacian(torch.sin, x, chunk_size=0)
+
+
+def test_numbers_that_do_not_depend_on_the_points_may_be_read():
+    x, end = points(3, 2), torch.tensor(2.0, requires_grad=True)
+
+    def f(t):
+        return torch.as_tensor(t).square() * torch.linspace(1, end, 2) * t.new_tensor([3, 4])
+
+    with torch.no_grad():
+        assert safe.forward_laplacian(f, x)[2].tolist() == [[6, 16]] * 3

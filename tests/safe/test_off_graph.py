@@ -341,3 +341,11 @@ def test_a_backward_that_writes_grad_leaves_none(call):
     assert layer.weight.grad is None
     assert layer.bias.grad is earlier
     assert earlier.tolist() == [1]
+
+
+def test_a_gradient_that_is_taken_under_no_grad_is_guarded_too(x):
+    y = OFF_GRAPH["half detached"](x).sum()
+    with torch.no_grad():
+        (slope,) = safe.grad(y, x)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        slope.sum().backward()

@@ -45,6 +45,11 @@ def correct(nodes: Iterable[Node], undo: Undo, order: float = math.inf) -> None:
             undo.hook(node.register_prehook, watch.start)
             undo.hook(node.register_hook, watch.stop)
             continue
+        if node.name().endswith("WarnNotImplemented"):
+            raise RuntimeError(
+                "an op from an extension has no autograd formula, and torch would take its result "
+                "for a constant. Give it one with torch.library.register_autograd, or detach it."
+            )
         row = OPS.get(type(node).__name__)
         if row is None or row.right_to >= order or _CORRECTED in notes_on(node):
             continue

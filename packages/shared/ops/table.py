@@ -176,7 +176,9 @@ OPS: dict[str, Op] = {
 # The smooth functions of `torch.special` whose result has no graph, as if it were a constant.
 # They leave no node, so only code that sees the call can tell.
 DETACHED: frozenset[Callable[..., Any]] = frozenset(
-    function
+    spelling
     for name, function in vars(torch.special).items()
     if "bessel" in name or "polynomial" in name or name == "airy_ai"
+    for op in [getattr(torch.ops.aten, f"special_{name}")]
+    for spelling in (function, op, op.default)
 )

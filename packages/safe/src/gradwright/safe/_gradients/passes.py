@@ -202,7 +202,8 @@ class Pullback:
         check = partial(_raise_unless_cleared, faults)
         given = (*self._outputs, *self._inputs, *(() if is_grads_batched else cotangents or ()))
         ties = [t for t in given if isinstance(t, Tensor)]
-        return [None if g is None else _Guarded.apply(g, check, *ties) for g in gradients]  # type: ignore[no-untyped-call]
+        with torch.enable_grad():  # `create_graph` holds under no_grad too.
+            return [None if g is None else _Guarded.apply(g, check, *ties) for g in gradients]  # type: ignore[no-untyped-call]
 
     def _backward(
         self,

@@ -73,7 +73,8 @@ def _derivatives(
     f: Callable[[Tensor], Tensor], x: Tensor, chunks: list[list[int]], differentiable: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The three results, at points `x` that require grad."""
-    points, observer = x.view_as(x), Observer()
+    points = x.view_as(x)
+    observer = Observer(points)
     with Undo() as undo:
         with observer:
             y = f(points.clone())  # `f` may change its argument.

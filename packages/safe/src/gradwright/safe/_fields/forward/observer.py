@@ -7,12 +7,20 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..._gradients.stored import is_tracked
+from ..._graph import depends_on
+from ..._shared.graph import edge_of
 from ..._shared.nests import leaves
 from ..._shared.ops.table import DETACHED
+from ..._shared.torch_private import layers_of
+
+# These take tensors for Python numbers: as their ends, or in a list.
+_RANGES = (torch.linspace, torch.logspace)
+_FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 
 
 class Observer(TorchFunctionMode):
-    """Watches the torch calls of a function.
+    """Watches the torch calls of a function of `points`.
 
     Attributes:
         ran_without_graph: Whether grad mode was off for any of them.
@@ -20,8 +28,9 @@ class Observer(TorchFunctionMode):
         mutes_hooks: While this is set, the tensor hooks that the function registered do nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, points: Tensor) -> None:
         super().__init__()
+        self._start = edge_of(points)
         self.ran_without_graph = self.needs_whole_passes = self.mutes_hooks = False
 
     def __torch_function__(
@@ -32,9 +41,7 @@ class Observer(TorchFunctionMode):
             return func(*args, **kwargs)
         if not torch.is_grad_enabled():
             self.ran_without_graph = True
-        elif func in DETACHED and any(
-            getattr(operand, "requires_grad", False) for operand in leaves([args, kwargs])
-        ):
+        elif self._detaches(func, [*args, *kwargs.values()]):
             raise RuntimeError(
                 f"torch has no derivative of `{func.__name__}`, and takes its result for a "
                 "constant. Write it in plain ops, or give it a backward in a custom Function."
@@ -43,6 +50,16 @@ class Observer(TorchFunctionMode):
             args = args[0], self._mutable(args[1])
         self.needs_whole_passes |= func is Tensor.retain_grad
         return func(*args, **kwargs)
+
+    def _detaches(self, func: Any, operands: list[Any]) -> bool:
+        if func in DETACHED:
+            return any(map(is_tracked, leaves(operands)))
+        if func in _FROM_LISTS:
+            operands = [operand for operand in operands if not isinstance(operand, Tensor)]
+        elif func not in _RANGES:
+            return False
+        tensors = filter(is_tracked, leaves(operands))
+        return any(depends_on(layer, self._start) for t in tensors for layer in layers_of(t))
 
     def _mutable(self, hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
         home = getattr(getattr(hook, "func", hook), "__module__", None) or ""
