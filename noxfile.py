@@ -146,12 +146,14 @@ def packages(session):
 def bench(session):
     """Run the benchmarks, or those named after `--`. Keep the machine otherwise idle."""
     install(session, *group("bench"))
+    session.install("--no-deps", "qpth")  # it asks for NumPy 1, and runs with 2
     for name in session.posargs or [
         "jacobian",
         "tasks",
         "distributed",
         "aggregators",
         "bridge",
+        "solvers",
         "modules",
         "engine",
         "safe",

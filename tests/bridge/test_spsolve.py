@@ -245,3 +245,16 @@ def test_a_failed_example_leaves_shared_gradients_alone(bad):
         loads, matrices = torch.stack([B, B * bad]), torch.stack([VALUES, VALUES * bad, 0 * VALUES])
         assert_close(transform(torch.vmap(solve, (None, 0)))(VALUES, loads)[0], expected[0])
         assert_close(transform(torch.vmap(solve, (0, None)), 1)(matrices, B)[0], expected[1])
+
+
+@pytest.mark.timeout(60)
+def test_the_saddle_point_matrix_of_a_long_chain():
+    """SciPy's `structural_rank` does not return on this pattern."""
+    random, steps = np.random.default_rng(0), scipy.sparse.eye_array(42)
+    before = scipy.sparse.kron(scipy.sparse.eye_array(42, k=-1), random.random((8, 8)) / 8)
+    inputs = scipy.sparse.kron(steps, random.random((8, 4)))
+    rows = scipy.sparse.hstack([scipy.sparse.eye_array(336) - before, inputs])
+    rows = scipy.sparse.vstack([rows, scipy.sparse.eye_array(40, 504, k=336)])
+    matrix = scipy.sparse.block_array([[scipy.sparse.eye_array(504), rows.T], [rows, None]])
+    b = torch.ones(880, dtype=torch.float64)
+    assert_close(matrix @ spsolve(matrix, b).numpy(), b.numpy())

@@ -212,7 +212,9 @@ class _ImplicitCall(SolutionCall):
         roots.is_simple = bool(thorough.all())
 
     def _is_dense(self, count: int, size: int) -> bool:
-        is_cheap = size <= (_LARGEST_DENSE if count == 1 else 32) or count * size**3 <= _CHEAP_TO_FORM
+        is_cheap = (
+            size <= (_LARGEST_DENSE if count == 1 else 32) or count * size**3 <= _CHEAP_TO_FORM
+        )
         return self.op._linear_solver == "dense" or (self.op._linear_solver == "auto" and is_cheap)
 
     def solver_of(self, solutions: Solutions) -> Solver:

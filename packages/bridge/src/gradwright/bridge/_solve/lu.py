@@ -34,7 +34,7 @@ class SparseFactors:
         rounding: float = 0,
         solver: Callable[[Any], Any] | None = None,
     ) -> None:
-        from scipy.sparse import csgraph, linalg
+        from scipy.sparse import linalg
 
         self.matrix = matrix = matrix.tocsc()
         self.magnitudes, self.is_users = abs(matrix), solver is not None
@@ -44,7 +44,7 @@ class SparseFactors:
             raise SolveFailed("has entries that are NaN or infinite")
         full_diagonal = matrix.diagonal().all()
         # SuperLU reads past the end of its arrays if it runs out of rows to pivot on.
-        if not full_diagonal and csgraph.structural_rank(matrix != 0) < matrix.shape[0]:
+        if not full_diagonal and not _can_be_regular(matrix):
             raise SolveFailed(
                 "is singular whatever its values, as when a row or a column is empty. Add the "
                 "equations that pin the solution down"
@@ -146,6 +146,24 @@ class SparseFactors:
             f"is singular, or `solver` is wrong: with trans={'T' if transposed else 'N'!r} it left "
             f"a relative residual of {error:.1e}"
         )
+
+
+def _can_be_regular(matrix: Any) -> bool:
+    """Tell whether each column can be given a row of its own in which it is not zero.
+
+    That is a flow from a source through the columns and the rows to a sink. SciPy's
+    `structural_rank` would say the same, but takes exponential time on some banded matrices.
+    """
+    from scipy import sparse
+    from scipy.sparse.csgraph import maximum_flow
+
+    n, pattern = matrix.shape[0], matrix != 0
+    source, sink = 2 * n, 2 * n + 1
+    targets = np.concatenate([n + pattern.indices, np.full(n, sink), np.arange(n)])
+    starts = np.concatenate([pattern.indptr, pattern.nnz + 1 + np.arange(n), [len(targets)] * 2])
+    parts = (part.astype(np.int32) for part in (np.ones(len(targets)), targets, starts))
+    network = sparse.csr_array(tuple(parts), (sink + 1, sink + 1))
+    return bool(maximum_flow(network, source, sink, method="dinic").flow_value == n)
 
 
 def symmetric_lu(matrix: Any, threshold: float) -> Any:
