@@ -13,6 +13,7 @@ from ._api.jacobians import backward, jac
 from ._api.linearize import Linearization, linearize
 from ._api.multitask import mtl_backward
 from ._api.stored import clear_jacs
+from ._compile import compile
 from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
 from ._moved import register_old_names as _register_old_names
@@ -34,6 +35,7 @@ __all__ = [
     "backward",
     "clear_jacs",
     "compat",
+    "compile",
     "explain",
     "gramian",
     "jac",

@@ -32,7 +32,7 @@ class Cause(NamedTuple):
 _FEWER = "Use fewer objectives, or leave these parameters out of `inputs`"
 _COMPILED = Cause(
     "a compiled region (torch.compile) hides its operations from autograd",
-    "Call the model without torch.compile in this step, or compile only parts without parameters",
+    "Compile it with `gradwright.jacobian.compile` instead, which takes the same options",
 )
 TALKING_HOOKS = Cause(
     "a hook or custom Function on the parameter's gradient may read what another one has seen",
@@ -105,7 +105,7 @@ def _why_mixed(graph: Graph, mixed: Mixed | None) -> Cause:
             "a gradient hook mixes the samples, or is not linear in the gradient",
             "Remove the hook for this step, or apply its change to `.grad` afterwards",
         )
-    name = graph.structure.names[mixed.node]
+    name = mixed.inner or graph.structure.names[mixed.node]
     op = op_name(name)
     if name == private.COMPILED:
         return _COMPILED

@@ -14,6 +14,7 @@ from .._shared import torch_private as private
 from .._shared.graph import keep_grads
 from .._shared.undo import Undo
 from . import readers
+from .inside import inside_of
 from .structure import Edge, Structure, structure_of
 
 
@@ -48,7 +49,11 @@ class Graph:
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self._description = description = readers.describe(outputs)
-        self.structure = structure = structure_of(description)
+        structure = structure_of(description)
+        compiled = ((at, inside_of(self.node(at))) for at in structure.named(private.COMPILED))
+        if insides := {at: inside for at, inside in compiled if inside is not None}:
+            structure = structure_of(description, insides)
+        self.structure = structure
         self.native = not isinstance(description, readers.Walk)
         self.hooked: set[int] = set()
         self.retains_grads: bool | None = None

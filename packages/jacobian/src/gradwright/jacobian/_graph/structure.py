@@ -2,12 +2,13 @@
 
 import functools
 import threading
-from collections.abc import Collection, Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._shared import torch_private as private
+from .inside import Inside
 
 Edge = tuple[int, int]
 """A tensor of the forward pass: the number of the node that made it, and which output it is."""
@@ -35,10 +36,12 @@ class Structure:
         order: Every node, each before those below it.
         used: The edges that are roots, or that some node consumes.
         foreign: The nodes that run other code than torch's own formulas.
+        insides: The ops inside the nodes that `jacobian.compile` has made. These are not foreign.
         analyses: What has been worked out about graphs of this structure.
     """
 
-    def __init__(self, roots: Sequence[Edge], records: Sequence[Record]) -> None:
+    def __init__(self, roots: Sequence[Edge], records: Sequence[Record], insides: Mapping[int, Inside] | None = None) -> None:
+        self.insides = insides or {}
         self.roots, self._records = list(roots), records
         self._parts: dict[tuple[Edge, ...], Structure] = {}
         self.root_nodes = dict.fromkeys(node for node, _ in roots)
@@ -65,13 +68,14 @@ class Structure:
         self.order = self._top_down()
         unknown = {name for name in self.kinds if not private.is_builtin(name)}
         self.foreign = {node for node in self.order if self.names[node] in unknown}
+        self.foreign -= self.insides.keys()
         self.above = functools.lru_cache(maxsize=8)(functools.partial(_above, self.consumers))
         """Given a tuple of nodes, returns those that a backward pass runs to reach them."""
 
     def rooted_at(self, roots: tuple[Edge, ...]) -> "Structure":
         """Return the structure below `roots`, with the same numbers."""
         if roots not in self._parts:
-            self._parts[roots] = Structure(roots, self._records)
+            self._parts[roots] = Structure(roots, self._records, self.insides)
         return self._parts[roots]
 
     def _top_down(self) -> list[int]:
@@ -166,12 +170,13 @@ _known: dict[Hashable, Structure] = {}
 _changing = threading.Lock()
 
 
-def structure_of(description: Any) -> Structure:
+def structure_of(description: Any, insides: Mapping[int, Inside] | None = None) -> Structure:
     """Return the structure of a described graph: the same object for as long as it recurs."""
+    key = (description.key, *insides.items()) if insides else description.key
     with _changing:
-        structure = _known.pop(description.key, None)
-        _known[description.key] = structure = structure or Structure(
-            description.roots, description.nodes
+        structure = _known.pop(key, None)
+        _known[key] = structure = structure or Structure(
+            description.roots, description.nodes, insides
         )
         while len(_known) > _MOST_STRUCTURES or (
             _known and sum(len(known.names) for known in _known.values()) > _MOST_NODES

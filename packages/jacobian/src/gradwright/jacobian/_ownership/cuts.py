@@ -121,7 +121,8 @@ class Candidates:
     def _admit_undivided(self, slot: Slot) -> None:
         structure, node = self.structure, slot[0]
         (shape, dtype), *others = structure.outputs(node)
-        if others or shape is None or node in structure.foreign or node in self.declined:
+        is_builtin = node not in structure.foreign and node not in structure.insides
+        if others or shape is None or not is_builtin or node in self.declined:
             return
         if dtype.is_floating_point and structure.dtype(structure.edge_in(slot)).is_floating_point:
             self.slots[slot] = {0: Units(shape, ())}

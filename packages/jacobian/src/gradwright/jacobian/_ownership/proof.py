@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from .._graph import labels as algebra
 from .._graph.graph import Graph
+from .._graph.inside import Inside
 from .._graph.labels import UNREACHED, Labels
 from .._graph.objectives import FEW, Group
 from .._graph.ops import OPS, Op
@@ -37,6 +38,7 @@ class Mixed(NamedTuple):
 
     Attributes:
         node: What is to blame: its op, or with `by_uses` that several objectives use its output.
+        inner: For a compiled piece, the name of the node inside it that is to blame.
         refinable: Whether following slices, indices and masks closely might give labels after all.
     """
 
@@ -44,6 +46,7 @@ class Mixed(NamedTuple):
     node: int
     by_uses: bool = False
     refinable: bool = False
+    inner: str = ""
 
 
 def severity(mixed: Mixed) -> tuple[bool, Mixing]:
@@ -80,6 +83,16 @@ def _in_order(labels: Labels, shape: Sequence[int], target: Sequence[int]) -> La
         return leading
     run, remainder = divmod(labels.run * wanted, size)  # as from [B * T] to [B, T, classes]
     return None if remainder else Labels(run, labels.table)
+
+
+@functools.lru_cache(maxsize=64)
+def _graph_inside(inside: Inside) -> tuple[Graph, dict[int, int], dict[int, int]]:
+    """Return a piece's graph, the place of each output in its roots, and the leaf of each slot."""
+    outputs, starts = inside.rerun()
+    graph = Graph(list(outputs.values()))
+    edges = {slot: graph.edge_of(start) for slot, start in starts.items()}
+    leaves = {slot: edge[0] for slot, edge in edges.items() if edge is not None}
+    return graph, {output: at for at, output in enumerate(outputs)}, leaves
 
 
 class Prover:
@@ -185,6 +198,8 @@ class Prover:
             shape, target = structure.shape(edge), structure.shape(below)
             if 0 in target or 0 in shape:
                 return None
+            if node in structure.insides:
+                return self._through_piece(edge, slot, below, labels)
             if op.moves == "reshape":
                 return labels
             if edge[1] and not op.every_output:
@@ -219,6 +234,20 @@ class Prover:
         if op.passage is None:
             return Mixed(Mixing.UNKNOWN, node)
         return Mixed(Mixing.CERTAIN if op.mixes else Mixing.LIKELY, node)
+
+    def _through_piece(self, edge: Edge, slot: int, below: Edge, labels: Labels) -> Verdict | None:
+        """Carry the labels through the ops inside a compiled piece, as through any others."""
+        graph, outputs, leaves = _graph_inside(self._structure.insides[edge[0]])
+        if edge[1] not in outputs:
+            return self._trust(edge, below, labels)
+        candidates = Candidates(graph, {}, list(leaves.values()), Facts())
+        prover = Prover(graph, candidates, Facts(), 2, closely=False)
+        arrived = prover.prove(Group((), {outputs[edge[1]]: labels}), None).arrived
+        verdict = arrived.get(leaves.get(slot, -1), {}).get(0)
+        if not isinstance(verdict, Mixed):
+            return verdict
+        name = graph.structure.names[verdict.node]
+        return verdict._replace(node=edge[0], refinable=False, inner=name)
 
     def _trust(self, edge: Edge, below: Edge, labels: Labels) -> Verdict:
         """Return what an unknown node is taken to send on."""

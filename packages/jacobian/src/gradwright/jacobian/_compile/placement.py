@@ -1,0 +1,99 @@
+"""Which ops of a traced graph must stay ordinary nodes, judged by the values that Dynamo traced."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+
+from .._graph.ops import OPS
+from .._shared import torch_private as private
+from .._shared.graph import walk
+from .._shared.nests import leaves
+from .._shared.ops.correct import may_be_wrong
+
+
+class Role(enum.IntEnum):
+    """What a value is computed from. An op's result has the highest role of its operands."""
+
+    CONSTANT = 0  # buffers, frozen parameters and numbers
+    WEIGHT = 1  # and trainable parameters
+    LEAF = 2  # a trainable tensor that may be a weight or data, or a view or cast of one
+    DATA = 3
+
+
+def role_of(value: object) -> Role:
+    """The role of a graph's input."""
+    if not isinstance(value, Tensor):
+        return Role.CONSTANT
+    if isinstance(value, nn.Parameter) or private.is_module_state(value):
+        return Role.WEIGHT if value.requires_grad else Role.CONSTANT
+    return Role.LEAF if value.requires_grad and value.is_leaf else Role.DATA
+
+
+def role_after(node: Node, roles: Mapping[Node, Role]) -> Role:
+    if not results(node):
+        return Role.CONSTANT
+    role = max((roles[operand] for operand in node.all_input_nodes), default=Role.CONSTANT)
+    if role is Role.LEAF and not all(OPS[name].moves for name in _node_names(node)):
+        return Role.DATA
+    return role
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def results(node: Node) -> list[Tensor]:
+    return [value for value in leaves(value_of(node)) if isinstance(value, Tensor)]
+
+
+def operands(node: Node) -> list[Tensor]:
+    return [tensor for operand in node.all_input_nodes for tensor in results(operand)]
+
+
+def is_view(node: Node) -> bool:
+    """Whether the op returns its operand's memory. A compiled piece would hide how."""
+    return any(private.share_memory(y, x) for y in results(node) for x in operands(node))
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether the op is there for its effect, as one that enters autocast is."""
+    return value_of(node) is None or any(map(_is_unusual, (*operands(node), *results(node))))
+
+
+def _is_unusual(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return not is_dense or private.is_wrapped(tensor) or type(tensor) is not private.FakeTensor
+
+
+def _node_names(node: Node) -> list[str]:
+    """The autograd nodes that the op made."""
+    before = {x.grad_fn for x in operands(node)}
+    made = walk((y.grad_fn for y in results(node)), stop_at=before.__contains__)
+    return [name for each in made if (name := each.name()) != private.LEAF]
+
+
+def stays_eager(node: Node, roles: Mapping[Node, Role]) -> bool:
+    """Whether the op is to run as it would without compiling."""
+    if not results(node):
+        return False
+    if any(roles[operand] in (Role.WEIGHT, Role.LEAF) for operand in node.all_input_nodes):
+        return True
+    # A piece may save any tensor that it sees for its backward, so none may be written to later.
+    if any(map(private.version_of, (*operands(node), *results(node)))):
+        return True
+    # Losses are stacked, mixed and grouped in ops on vectors. The fast path needs to see how.
+    tracked = [x for x in operands(node) if x.requires_grad]
+    if tracked and all(x.ndim <= 1 for x in tracked):
+        return True
+    return not all(map(_is_provable, _node_names(node)))
+
+
+def _is_provable(name: str) -> bool:
+    """Whether the table tells from shapes alone how such a node keeps samples apart."""
+    op = OPS[name]
+    is_known = bool(op.passage or op.moves or (op.route and not op.reads_data))
+    return is_known and private.is_builtin(name) and not may_be_wrong(name, order=1)
