@@ -17,9 +17,10 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch.utils.hooks import RemovableHandle
 
-from .torch_private import restore_default_device, thread_state_restorer
+from .torch_private import inline_or_eager, restore_default_device, thread_state_restorer
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -87,10 +88,17 @@ def _finish_frames(interrupt: KeyboardInterrupt) -> None:
 
 
 def interruptible(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Make `function` leave no hook, mode or flag behind, wherever Ctrl-C strikes it."""
+    """Make `function` leave no hook, mode or flag behind, wherever Ctrl-C strikes it.
+
+    In compiled code the call is a graph break, and runs eagerly.
+    """
 
     @functools.wraps(function)
+    @inline_or_eager
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if torch.compiler.is_dynamo_compiling():
+            result: Result = torch.compiler.disable(guarded)(*args, **kwargs)
+            return result
         restore_thread = thread_state_restorer()
         try:
             return function(*args, **kwargs)

@@ -33,7 +33,7 @@ CLIFFS = {
         Opaque.apply(F.batch_norm(y, None, None, training=True))
     ),
     "matmul.*contrastive": lambda y: F.cross_entropy(y @ y.T, torch.arange(12), reduction="none"),
-    "compiled region.*without torch.compile": torch.compile(
+    "compiled region.*jacobian.compile": torch.compile(
         lambda y: y.cumsum(0).sum(1), backend="aot_eager"
     ),
     "hook mixes.*Remove the hook": hooked,

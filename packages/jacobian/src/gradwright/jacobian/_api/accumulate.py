@@ -10,6 +10,7 @@ from torch.autograd.graph import Node
 from .._graph.graph import Graph
 from .._shared import torch_private as private
 from .._shared.graph import edge_of
+from .._shared.undo import interruptible
 from .arguments import tensor_list
 
 
@@ -23,6 +24,7 @@ class TensorWithJac(Tensor):
     jac: Tensor
 
 
+@interruptible
 def accumulate_jacs(params: Iterable[Tensor], jacobians: Iterable[Tensor]) -> None:
     """Add each Jacobian to its parameter's `.jac`, or make it the `.jac`, without a copy.
 
@@ -52,6 +54,7 @@ def accumulate_jacs(params: Iterable[Tensor], jacobians: Iterable[Tensor]) -> No
     _add(tensors, values, "jac")
 
 
+@interruptible
 def accumulate_grads(params: Iterable[Tensor], gradients: Iterable[Tensor]) -> None:
     """Add each gradient to its parameter's `.grad`, or make it the `.grad`, without a copy.
 

@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._linalg.matrix import Jacobian
 from .._linalg.rows import DenseRows, Rows
+from .._shared.undo import interruptible
 from ..aggregation._names import Names, merged
 from . import arguments
 from .accumulate import accumulate_jacs, check_receivers, check_rows
@@ -35,6 +36,7 @@ def _notes_on(tensor: Tensor) -> _Notes:
     return notes if is_current else _Notes()
 
 
+@interruptible
 def clear_jacs(params: arguments.Tensors) -> None:
     """Delete the `.jac` of each of `params` that has one, which `zero_grad` does not do."""
     for tensor in arguments.tensor_list(params, "params"):

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_gramian_room
 from .._linalg.precision import at_least_float32, plain_modes
+from .._shared.undo import interruptible
 from ._names import Names
 from ._options import Check, Vector, check_length, describe, optional, vector
 
@@ -150,6 +151,7 @@ class ColumnAggregator(Aggregator):
     A subclass defines `columns`.
     """
 
+    @interruptible
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
         with plain_modes([matrix]):
@@ -174,6 +176,7 @@ class GramianAggregator(Aggregator):
 
     latest_weights: Tensor | None = None
 
+    @interruptible
     def forward(self, matrix: Tensor) -> Tensor:
         check_matrix(matrix)
         with plain_modes([matrix]):
@@ -198,6 +201,7 @@ class GramianAggregator(Aggregator):
         require_gramian_room(jacobian.m, torch.float64, jacobian.device)
         return self.weights(jacobian.gramian())
 
+    @interruptible
     def weights(self, gramian: Tensor) -> Tensor:
         """Return the weight of each row, `[m]`, with the dtype and device of `gramian: [m, m]`.
 

@@ -68,7 +68,6 @@ def _by_backward_passes(
     return jacobian(y, points, **options), laplacian(y, points, **options).view(y.shape)
 
 
-@interruptible
 def _derivatives(
     f: Callable[[Tensor], Tensor], x: Tensor, chunks: list[list[int]], differentiable: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,6 +103,7 @@ def _check_result(y: object, x: Tensor, observer: Observer) -> None:
         )
 
 
+@interruptible
 def forward_laplacian(
     f: Callable[[Tensor], Tensor], x: Tensor, *, dims: Dims = None, chunk_size: int | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -131,15 +131,6 @@ def forward_laplacian(
     Warns:
         DisconnectedGradientWarning: If the result of `f` has a graph without its argument in it.
     """
-    run = _run
-    if torch.compiler.is_compiling() or private.frame_callback():
-        run = torch.compiler.disable(_run)  # A compiled graph has no nodes for its ops.
-    return run(f, x, dims, chunk_size)
-
-
-def _run(
-    f: Callable[[Tensor], Tensor], x: Tensor, dims: Dims, chunk_size: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
     if not callable(f):
         raise TypeError(f"`f` must be a function or a module, got {type(f).__name__}")
     check_coordinates(x)
