@@ -754,13 +754,17 @@ def checkpoint_context(body: torch.fx.GraphModule) -> dict[str, Any]:
     return {} if context is None else {"context_fn": context}
 
 
-def as_dynamic(value: Any, dims: Sequence[int]) -> Any:
-    """An alias of a tensor, or an integer, that torch.compile does not specialise on."""
-    if not isinstance(value, Tensor):
-        return torch.fx.experimental.sym_node.DynamicInt(value)
-    value = torch.ops.aten.alias(value)
-    torch._dynamo.maybe_mark_dynamic(value, list(dims))
-    return value
+def inputs_for_backend(values: Sequence[Any]) -> list[Any]:
+    """Values that Dynamo has traced, as new leaves of the mode in which its back end runs."""
+    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
+        return [
+            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).requires_grad_(
+                x.requires_grad
+            )
+            if isinstance(x, Tensor)
+            else x
+            for x in values
+        ]
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian
+from gradwright.jacobian._shared.graph import walk
 from gradwright.jacobian.aggregation import UPGrad
 from tests.jacobian.reference import FAST, as_matrix, assert_exact, assert_near, loop_rows
 
@@ -127,8 +128,10 @@ def test_a_compiled_model_keeps_the_fast_path(call, backend):
     model, x = Decoder(CALLS[call]).double(), tokens()
     compiled = jacobian.compile(model, backend=backend)
     assert assert_like_eager(model, compiled, x) <= FAST
-    routes = jacobian.explain(compiled(x), model)
-    assert all("proved" in route.reason for route in routes) == (call != "custom Function")
+    routes = jacobian.explain(losses := compiled(x), model)
+    is_proved = all("proved" in route.reason for route in routes)
+    assert is_proved == (call not in ("custom Function", "in place"))
+    assert sum(node.name() == "CompiledFunctionBackward" for node in walk([losses.grad_fn])) > 5
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -140,6 +143,23 @@ def test_adapters_and_two_calls(backend):
     params, (a, b) = [p for p in model.parameters() if p.requires_grad], (tokens(), tokens())
     expected = loop_rows(model(a) - model(b), params)
     assert assert_exact(compiled(a) - compiled(b), params, expected=expected) <= FAST
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("call", ["plain", "checkpoint"])
+def test_batches_and_lengths_may_vary(call, backend):
+    model = Decoder(CALLS[call]).double()
+    compiled = jacobian.compile(model, backend=backend, dynamic=True)
+    for x in (tokens(5, 6), tokens(3, 7)):
+        assert assert_like_eager(model, compiled, x) <= FAST
+
+
+def test_a_compiled_block_may_be_inside_a_checkpoint():
+    model = Decoder().double()
+    twin = copy.copy(model)
+    blocks = {block: jacobian.compile(block, backend="aot_eager") for block in model.blocks}
+    twin.call = lambda block, h: checkpoint(blocks[block], h, use_reentrant=False)
+    assert assert_like_eager(model, twin, tokens()) <= FAST
 
 
 def test_layers_share_their_pieces_and_sizes_compile_twice_at_most():
@@ -217,19 +237,19 @@ def test_a_returned_intermediate_can_be_differentiated_at():
 
 @pytest.mark.parametrize("compiler", [torch.compile, jacobian.compile])
 def test_dynamo_does_not_trace_into_the_package(compiler):
-    model, x, backend = Decoder().double(), tokens(), Counting()
+    model, x, backend, method = Decoder().double(), tokens(), Counting(), UPGrad()
 
     def step(x):
         losses = model(x)
         linear = jacobian.linearize(losses, model)
-        norms = jacobian.row_norms(losses, model), linear.row_norms(), UPGrad()(linear.gramian() * 1)
-        return jacobian.aggregate_backward(losses, UPGrad(), inputs=model), norms
+        norms = jacobian.row_norms(losses, model), linear.row_norms(), method(linear.gramian() * 1)
+        return jacobian.aggregate_backward(losses, method, inputs=model), norms
 
     wanted = step(x)
     assert_close(compiler(step, backend=backend)(x), wanted)
     traces = [node.stack_trace or "" for graph in backend.graphs for node in graph.graph.nodes]
     assert traces
-    assert not any("gradwright/jacobian" in trace for trace in traces)
+    assert not [trace for trace in traces if "gradwright/jacobian" in trace]
 
 
 def test_bad_options_are_refused_at_once():

@@ -1,16 +1,16 @@
 """`compile`: torch.compile, with the ops that take a parameter left in autograd's sight."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
 from .._shared import torch_private as private
-from .placement import role_of
+from .._shared.undo import Undo
+from .pieces import Pieces
+from .placement import results, role_of
 from .split import split
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
@@ -26,11 +26,13 @@ class _Backend:
     dynamic: bool | None
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Any:
-        values = (node.meta.get("example_value") for node in graph.graph.nodes)
-        if not any(isinstance(v, Tensor) and v.grad_fn is not None for v in values):
-            return private.compiler_for(**vars(self))(graph, inputs)
-        compiler = functools.partial(torch.compile, **vars(self))
-        return split(graph, list(map(role_of, inputs)), compiler, {}).forward
+        compiler = private.compiler_for(**vars(self))
+        values = (y for node in graph.graph.nodes for y in results(node))
+        if all(y.grad_fn is None for y in values):
+            return compiler(graph, inputs)
+        with Undo() as undo:
+            undo.later(private.thread_state_restorer())
+            return split(graph, list(map(role_of, inputs)), Pieces(compiler)).forward
 
     def __hash__(self) -> int:
         return hash((self.mode, self.dynamic))
@@ -65,5 +67,7 @@ def compile(
     if mode is not None and options is not None:
         raise ValueError("Pass `mode` or `options`, not both.")
     ours = _Backend(backend, mode, options and dict(options), dynamic)
-    private.compiler_for(**vars(ours))  # It refuses what it does not know, now and not at first use.
+    private.compiler_for(
+        **vars(ours)
+    )  # It refuses what it does not know, now and not at first use.
     return torch.compile(model, backend=ours, dynamic=dynamic, **others)

@@ -54,6 +54,12 @@ def operands(node: Node) -> list[Tensor]:
     return [tensor for operand in node.all_input_nodes for tensor in results(operand)]
 
 
+def symbols_in(value: Any) -> set[Any]:
+    """The sizes that vary in a traced tensor or number."""
+    is_traced = isinstance(value, Tensor | torch.SymInt)
+    return set(torch.fx.experimental.symbolic_shapes.free_symbols(value)) if is_traced else set()
+
+
 def is_view(node: Node) -> bool:
     """Whether the op returns its operand's memory. A compiled piece would hide how."""
     return any(private.share_memory(y, x) for y in results(node) for x in operands(node))
@@ -61,7 +67,18 @@ def is_view(node: Node) -> bool:
 
 def is_barrier(node: Node) -> bool:
     """Whether the op is there for its effect, as one that enters autocast is."""
-    return value_of(node) is None or any(map(_is_unusual, (*operands(node), *results(node))))
+    if value_of(node) is None or any(map(_is_unusual, (*operands(node), *results(node)))):
+        return True
+    values = leaves([value_of(x) for x in (node, *node.all_input_nodes)])
+    return any(map(_depends_on_data, values))
+
+
+def _depends_on_data(value: Any) -> bool:
+    """Whether a size or a number is read from a tensor's elements, as `nonzero` and `item` do."""
+    if isinstance(value, torch.SymFloat | torch.SymBool):
+        return True
+    shapes = torch.fx.experimental.symbolic_shapes
+    return bool(symbols_in(value)) and shapes.has_free_unbacked_symbols(value)
 
 
 def _is_unusual(tensor: Tensor) -> bool:

@@ -2,60 +2,24 @@
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from .._graph.inside import note_call
 from .._shared import torch_private as private
 from . import placement
+from .pieces import Pieces
 from .placement import Role
-
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-class Piece:
-    """Some ops without parameters, compiled at their first call, in that call's modes."""
-
-    def __init__(
-        self, module: fx.GraphModule, examples: Sequence[Any], compiler: Compiler, is_known: bool
-    ) -> None:
-        self._ops, self._compiled, self._is_known = module.forward, compiler(module.forward), is_known
-        self._dynamic = {at: dims for at, x in enumerate(examples) if (dims := _varying(x))}
-
-    def run(self, *arguments: Any) -> Any:
-        if self._dynamic:  # Sizes that vary in the whole graph are to vary here from the start.
-            dims, self._dynamic = self._dynamic, {}
-            arguments = tuple(
-                private.as_dynamic(x, dims[at]) if at in dims else x for at, x in enumerate(arguments)
-            )
-        results = self._compiled(*arguments)
-        if self._is_known:
-            note_call(self._ops, arguments, results)
-        return results
-
-
-def _varying(value: Any) -> list[int]:
-    sizes = value.shape if isinstance(value, torch.Tensor) else [value]
-    return [dim for dim, size in enumerate(sizes) if isinstance(size, torch.SymInt)]
-
-
-def _kind(value: Any) -> Hashable:
-    if isinstance(value, torch.Tensor):
-        return str(value.shape), str(value.stride()), value.dtype, value.device, value.requires_grad
-    return str(value)
 
 
 class _Splitter:
     """Builds the new graph. Ops wait in `pending` until something eager needs one of them."""
 
-    def __init__(
-        self, module: fx.GraphModule, compiler: Compiler, pieces: dict[Hashable, Piece]
-    ) -> None:
-        self._module, self._compiler, self._pieces = module, compiler, pieces
+    def __init__(self, module: fx.GraphModule, pieces: Pieces) -> None:
+        self._module, self._pieces = module, pieces
+        self._modes: dict[fx.Node, Any] = {}
         self.graph = fx.Graph()
         self.new: dict[fx.Node, fx.Node] = {}
         self.pending: dict[fx.Node, None] = {}
@@ -88,51 +52,37 @@ class _Splitter:
             if node in outputs or not inside.isdisjoint(node.users):
                 inside.add(node)
         if outputs:
-            piece, inputs = self._piece([n for n in nodes if n in inside], outputs, is_known)
-            call = self.call(piece.run, inputs)
+            members = list(filter(inside.__contains__, nodes))
+            call = self.call(*self._pieces.make(self._module, members, outputs, is_known))
             for at, node in enumerate(outputs):
                 self.new[node] = self.graph.call_function(operator.getitem, (call, at))
         for node in filter(outside.__contains__, nodes):
             self.eager(node)
 
-    def _piece(
-        self, nodes: list[fx.Node], outputs: list[fx.Node], is_known: bool
-    ) -> tuple[Piece, list[fx.Node]]:
-        """Return the piece for these ops and its inputs. Layers that are alike share one piece."""
-        graph, members = fx.Graph(), set(nodes)
-        used = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in members)
-        inputs = [x for x in used if x.op != "get_attr"]
-        copies = {x: graph.placeholder(f"x{at}") for at, x in enumerate(inputs)}
-        for at, node in enumerate([*(x for x in used if x not in copies), *nodes]):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = graph.create_node(node.op, node.target, args, kwargs, f"y{at}")
-        graph.output(tuple(copies[node] for node in outputs))
-        examples = list(map(placement.value_of, inputs))
-        ops = tuple((n.target, repr(n.args), repr(n.kwargs)) for n in graph.nodes)
-        key = ops, tuple(map(_kind, examples)), len(used) > len(inputs) and id(self._module)
-        if key not in self._pieces:
-            module = fx.GraphModule(self._module, graph)
-            self._pieces[key] = Piece(module, examples, self._compiler, is_known)
-        return self._pieces[key], inputs
+    def follow_mode(self, node: fx.Node) -> None:
+        """Run an op that enters or leaves a mode, such as autocast, for the pieces within it."""
+        if node.op == "call_function" and all(x in self._modes for x in node.all_input_nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self._modes.__getitem__)
+            self._modes[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+            self._pieces.modes_changed()
 
     def checkpoint(self, node: fx.Node, roles: dict[fx.Node, Role]) -> None:
         """The compiler would do the recomputing for a whole graph. For pieces, torch's own does."""
         holder, *arguments = node.args
         body = getattr(self._module, holder.target)  # type: ignore[union-attr, arg-type]
         given = [roles[x] if isinstance(x, fx.Node) else Role.CONSTANT for x in arguments]
-        function = split(body, given, self._compiler, self._pieces).forward
-        options = {**node.kwargs, **private.checkpoint_context(body), "use_reentrant": False}
+        context = private.checkpoint_context(body)  # A selective one has to see every op.
+        function = (body if context else split(body, given, self._pieces)).forward
+        options = {**node.kwargs, **context, "use_reentrant": False}
         self.new[node] = self.call(functools.partial(checkpoint, function, **options), arguments)
 
 
-def split(
-    module: fx.GraphModule, inputs: Sequence[Role], compiler: Compiler, pieces: dict[Hashable, Piece]
-) -> fx.GraphModule:
+def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.GraphModule:
     """Return a module that computes the same, for inputs of these roles.
 
     The order of the ops changes only where none of them has an effect.
     """
-    splitter, placeholders = _Splitter(module, compiler, pieces), module.graph.find_nodes(op="placeholder")
+    splitter, placeholders = _Splitter(module, pieces), module.graph.find_nodes(op="placeholder")
     roles = dict(zip(placeholders, inputs, strict=True))
     for node in module.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
@@ -150,6 +100,8 @@ def split(
                 splitter.flush(is_known=False)
             else:
                 splitter.eager(node)
+                if placement.value_of(node) is None:
+                    splitter.follow_mode(node)
         elif placement.stays_eager(node, roles):
             if is_needed:
                 splitter.flush()

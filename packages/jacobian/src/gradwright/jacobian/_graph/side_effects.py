@@ -56,6 +56,8 @@ class SideEffects(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_compiling():  # A checkpoint must get the graph that it got before.
+            return func(*args, **kwargs)
         if func in _WHOLE_PASSES:
             starts = [args[0]] if isinstance(args[0], Tensor) else args[0]
             starts = [t for t in starts if isinstance(t, Tensor) and t.requires_grad]

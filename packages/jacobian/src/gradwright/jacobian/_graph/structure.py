@@ -40,7 +40,12 @@ class Structure:
         analyses: What has been worked out about graphs of this structure.
     """
 
-    def __init__(self, roots: Sequence[Edge], records: Sequence[Record], insides: Mapping[int, Inside] | None = None) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Edge],
+        records: Sequence[Record],
+        insides: Mapping[int, Inside] | None = None,
+    ) -> None:
         self.insides = insides or {}
         self.roots, self._records = list(roots), records
         self._parts: dict[tuple[Edge, ...], Structure] = {}
