@@ -399,7 +399,6 @@ def in_function_forward() -> bool:
 
 # Tensors
 
-FakeTensor = fake_tensor.FakeTensor
 is_fake: Callable[[Tensor], bool] = fake_tensor.is_fake
 share_memory: Callable[[Tensor, Tensor], bool] = core._is_alias_of
 
@@ -729,56 +728,6 @@ def traceable_grad(
 ) -> Sequence[Tensor]:
     """`autograd.grad` in the one form that Dynamo puts in a graph."""
     return _autograd_grad(outputs, inputs, cotangents, retain_graph=True, create_graph=False)
-
-
-def compiler_for(backend: Any, mode: Any, options: Any, dynamic: bool | None) -> Any:
-    """What torch.compile makes of these arguments, and calls with each graph and its inputs."""
-    if backend == "inductor":
-        return torch._TorchCompileInductorWrapper(mode, options, dynamic)  # type: ignore[no-untyped-call]
-    return torch._TorchCompileWrapper(backend, mode, options, dynamic)  # type: ignore[no-untyped-call]
-
-
-def is_module_state(tensor: Tensor) -> bool:
-    """Whether Dynamo has met `tensor` as a parameter or a buffer of a module."""
-    return getattr(tensor, "_dynamo_static_input_type", None) is not None
-
-
-def is_higher_order(target: object) -> bool:
-    """Whether an op of an FX graph takes graphs as arguments."""
-    return isinstance(target, torch._ops.HigherOrderOperator)
-
-
-def checkpoint_context(body: torch.fx.GraphModule) -> dict[str, Any]:
-    """The `context_fn` of a checkpoint whose function Dynamo has traced, as a keyword argument."""
-    context = body.meta.get("_checkpoint_context_fn")
-    return {} if context is None else {"context_fn": context}
-
-
-def inputs_for_backend(values: Sequence[Any]) -> list[Any]:
-    """Values that Dynamo has traced, as new leaves of the mode in which its back end runs."""
-    with torch._guards.TracingContext.get().fake_mode:  # type: ignore[union-attr]
-        return [
-            torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).requires_grad_(
-                x.requires_grad
-            )
-            if isinstance(x, Tensor)
-            else x
-            for x in values
-        ]
-
-
-@contextmanager
-def on_fake_tensors(autocast: Sequence[tuple[str, torch.dtype]]) -> Iterator[None]:
-    """Record ops on tensors that have no memory, out of sight of the caller's modes and hooks."""
-    with ExitStack() as stack:
-        suspend_callers_settings(stack.callback)
-        stack.enter_context(outside_transforms())
-        stack.enter_context(torch.utils._python_dispatch._disable_current_modes())  # type: ignore[no-untyped-call]
-        stack.enter_context(without_overrides())
-        stack.enter_context(fake_tensor.FakeTensorMode(allow_non_fake_inputs=True))
-        for kind, dtype in autocast:
-            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-        yield
 
 
 def inline_or_eager(function: _Function) -> _Function:

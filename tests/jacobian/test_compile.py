@@ -118,6 +118,9 @@ CALLS = {
     "in place": in_place,
     "custom Function": lambda block, h: Twice.apply(block(h).sin()).cos() * h,
     "samples in dim 1": lambda block, h: block(h.transpose(0, 1).cumsum(0).sin().transpose(0, 1)),
+    "several results": lambda block, h: (
+        block(h.sin() * 2).exp().sort(-1).values.cos() * sum(h.sin().unbind(1))[:, None]
+    ),
     "indexed": lambda block, h: block(h)[torch.arange(len(h) - 1, -1, -1)].sin().flip(0) * h,
 }
 

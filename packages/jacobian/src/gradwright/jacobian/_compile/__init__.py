@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.fx import GraphModule
 
+from .._shared import dynamo_private
 from .._shared import torch_private as private
 from .._shared.undo import Undo
 from .pieces import Pieces
@@ -26,7 +27,7 @@ class _Backend:
     dynamic: bool | None
 
     def __call__(self, graph: GraphModule, inputs: list[Any]) -> Any:
-        compiler = private.compiler_for(**vars(self))
+        compiler = dynamo_private.compiler_for(**vars(self))
         values = (y for node in graph.graph.nodes for y in results(node))
         if all(y.grad_fn is None for y in values):
             return compiler(graph, inputs)
@@ -49,9 +50,9 @@ def compile(
 ) -> Any:
     """Compile a module or a function as `torch.compile` does, and keep its Jacobians fast.
 
-    The ops that take a trainable parameter, such as a linear layer's product, stay ordinary nodes of
-    the autograd graph. What lies between them is compiled. Where no gradient is recorded, as under
-    `no_grad`, the whole graph is.
+    The ops that take a trainable parameter, such as a linear layer's product, stay ordinary nodes
+    of the autograd graph. What lies between them is compiled. Where no gradient is recorded, as
+    under `no_grad`, the whole graph is.
 
     Args:
         model: A module or a function. Without one, the result is a decorator.
@@ -67,7 +68,5 @@ def compile(
     if mode is not None and options is not None:
         raise ValueError("Pass `mode` or `options`, not both.")
     ours = _Backend(backend, mode, options and dict(options), dynamic)
-    private.compiler_for(
-        **vars(ours)
-    )  # It refuses what it does not know, now and not at first use.
+    dynamo_private.compiler_for(**vars(ours))  # It refuses a bad option now, not at first use.
     return torch.compile(model, backend=ours, dynamic=dynamic, **others)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, fx
 
 from .._graph.inside import note_call
-from .._shared import torch_private as private
+from .._shared import dynamo_private
 from .placement import symbols_in, value_of
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -59,7 +59,7 @@ class Pieces:
         if key not in self._known:
             plain = fx.GraphModule(module, graph)
             twin = fx.GraphModule(module, graph.__deepcopy__())  # A back end may rewrite its graph.
-            compiled = self._compiler(twin, private.inputs_for_backend(values))
+            compiled = self._compiler(twin, dynamo_private.inputs_for_backend(values))
             self._known[key] = _noting(compiled, plain.forward) if is_known else compiled
         return self._known[key], inputs
 

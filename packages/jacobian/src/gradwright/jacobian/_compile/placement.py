@@ -1,7 +1,7 @@
 """Which ops of a traced graph must stay ordinary nodes, judged by the values that Dynamo traced."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from .._graph.ops import OPS
+from .._shared import dynamo_private
 from .._shared import torch_private as private
 from .._shared.graph import walk
 from .._shared.nests import leaves
@@ -28,7 +29,7 @@ def role_of(value: object) -> Role:
     """The role of a graph's input."""
     if not isinstance(value, Tensor):
         return Role.CONSTANT
-    if isinstance(value, nn.Parameter) or private.is_module_state(value):
+    if isinstance(value, nn.Parameter) or dynamo_private.is_module_state(value):
         return Role.WEIGHT if value.requires_grad else Role.CONSTANT
     return Role.LEAF if value.requires_grad and value.is_leaf else Role.DATA
 
@@ -65,6 +66,11 @@ def is_view(node: Node) -> bool:
     return any(private.share_memory(y, x) for y in results(node) for x in operands(node))
 
 
+def unpacks(node: Node) -> bool:
+    """Whether the op takes an item of a tuple."""
+    return any(isinstance(value_of(x), tuple | list) for x in node.all_input_nodes)
+
+
 def is_barrier(node: Node) -> bool:
     """Whether the op is there for its effect, as one that enters autocast is."""
     if value_of(node) is None or any(map(_is_unusual, (*operands(node), *results(node)))):
@@ -83,7 +89,7 @@ def _depends_on_data(value: Any) -> bool:
 
 def _is_unusual(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return not is_dense or private.is_wrapped(tensor) or type(tensor) is not private.FakeTensor
+    return not is_dense or private.is_wrapped(tensor) or not dynamo_private.is_plain_traced(tensor)
 
 
 def _node_names(node: Node) -> list[str]:
@@ -93,11 +99,19 @@ def _node_names(node: Node) -> list[str]:
     return [name for each in made if (name := each.name()) != private.LEAF]
 
 
+def can_be_fused(nodes: Sequence[Node]) -> bool:
+    """Whether these ops are more than one kernel. `cross_entropy` alone is two."""
+    names = (name for node in nodes for name in _node_names(node))
+    return len(nodes) > 1 or sum(not OPS[name].moves for name in names) > 1
+
+
 def stays_eager(node: Node, roles: Mapping[Node, Role]) -> bool:
     """Whether the op is to run as it would without compiling."""
     if not results(node):
         return False
     if any(roles[operand] in (Role.WEIGHT, Role.LEAF) for operand in node.all_input_nodes):
+        return True
+    if not isinstance(value_of(node), Tensor) and not is_view(node):  # Pieces return tensors.
         return True
     # A piece may save any tensor that it sees for its backward, so none may be written to later.
     if any(map(private.version_of, (*operands(node), *results(node)))):

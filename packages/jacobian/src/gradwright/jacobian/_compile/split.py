@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch.utils.checkpoint import checkpoint
 
-from .._shared import torch_private as private
+from .._shared import dynamo_private
 from . import placement
 from .pieces import Pieces
 from .placement import Role
@@ -37,7 +37,7 @@ class _Splitter:
         """Put the pending ops into the graph."""
         nodes, self.pending = self.pending, {}
         real = [n for n in nodes if placement.results(n) and not placement.is_view(n)]
-        if is_known and len(real) < 2:  # There is nothing to fuse.
+        if is_known and not placement.can_be_fused(real):
             for node in nodes:
                 self.eager(node)
             return
@@ -71,7 +71,7 @@ class _Splitter:
         holder, *arguments = node.args
         body = getattr(self._module, holder.target)  # type: ignore[union-attr, arg-type]
         given = [roles[x] if isinstance(x, fx.Node) else Role.CONSTANT for x in arguments]
-        context = private.checkpoint_context(body)  # A selective one has to see every op.
+        context = dynamo_private.checkpoint_context(body)  # A selective one has to see every op.
         function = (body if context else split(body, given, self._pieces)).forward
         options = {**node.kwargs, **context, "use_reentrant": False}
         self.new[node] = self.call(functools.partial(checkpoint, function, **options), arguments)
@@ -90,7 +90,7 @@ def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.
             splitter.eager(node)
             continue
         is_needed = not splitter.pending.keys().isdisjoint(node.all_input_nodes)
-        name = node.target.name() if private.is_higher_order(node.target) else None
+        name = node.target.name() if dynamo_private.is_higher_order(node.target) else None
         if name or placement.is_barrier(node):
             splitter.flush()
             if name == "tag_activation_checkpoint":
@@ -106,7 +106,7 @@ def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.
             if is_needed:
                 splitter.flush()
             splitter.eager(node)
-        elif is_needed or placement.results(node):
+        elif is_needed or (placement.results(node) and not placement.unpacks(node)):
             splitter.pending[node] = None
             # The caller may ask for a gradient with respect to any result.
             if any(user.op == "output" for user in node.users) and len(node.users) > 1:

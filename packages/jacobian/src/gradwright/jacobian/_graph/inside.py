@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._shared import dynamo_private
 from .._shared import torch_private as private
 from .._shared.graph import edge_of, notes_on
 from .._shared.nests import leaves
@@ -43,7 +44,7 @@ class Inside(NamedTuple):
 
     def rerun(self) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
         """Record the ops on tensors without memory. Return the outputs, and a leaf by slot."""
-        with private.on_fake_tensors(self.autocast):
+        with dynamo_private.on_fake_tensors(self.autocast):
             starts: dict[int, Tensor] = {}
             given: list[Any] = []
             for at, like in enumerate(self.arguments):
