@@ -15,6 +15,8 @@ from .._shared.graph import walk
 from .._shared.nests import leaves
 from .._shared.ops.correct import may_be_wrong
 
+_INDICES = (torch.int32, torch.int64)
+
 
 class Role(enum.IntEnum):
     """What a value is computed from. An op's result has the highest role of its operands."""
@@ -120,7 +122,11 @@ def stays_eager(node: Node, roles: Mapping[Node, Role]) -> bool:
     tracked = [x for x in operands(node) if x.requires_grad]
     if tracked and all(x.ndim <= 1 for x in tracked):
         return True
-    return not all(map(_is_provable, _node_names(node)))
+    # Indices may move samples about, as for experts, and a proof has to read them.
+    names, has_indices = _node_names(node), any(x.dtype in _INDICES for x in operands(node))
+    return not all(map(_is_provable, names)) or (
+        has_indices and any(OPS[n].reads_data for n in names)
+    )
 
 
 def _is_provable(name: str) -> bool:
