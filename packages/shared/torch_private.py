@@ -652,6 +652,8 @@ def stored_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
 PARAMETERS, BUFFERS, CHILDREN = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS = "_forward_hooks"
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+# Where a compiled module keeps the `forward` of the module that it calls, for inspection alone.
+COMPILED_ORIGIN = "_torchdynamo_orig_callable"
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

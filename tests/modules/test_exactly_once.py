@@ -1,5 +1,6 @@
 """Each call that a key of `override` matches gets its rule once, or there is an error."""
 
+from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -34,12 +35,23 @@ def test_a_layer_that_is_not_used_may_have_a_rule_and_a_tied_weight():
         assert_close(gradient(model, torch.ones(2)), model.head.weight.sum(0))
 
 
-@pytest.mark.parametrize("store", [lambda f: f, lambda f: {"a": [f]}, partial, lambda f: lambda: f])
+@pytest.mark.parametrize(
+    "store",
+    [lambda f: f, lambda f: {"a": [f]}, partial, lambda f: lambda: f, lambda f: Namespace(run=f)],
+)
 def test_a_stored_forward_is_refused(store):
     model = nn.Sequential(nn.Tanh())
     model.run = store(model[0].forward)
     with pytest.raises(ValueError, match="'run' of `model`"), override(model, {nn.Tanh: TRIPLE}):
         pass
+
+
+def test_a_compiled_child_is_no_stored_forward():
+    model, x = nn.Sequential(torch.compile(nn.Tanh(), backend="eager")), torch.ones(2)
+    plain = gradient(model, x)
+    with override(model, {nn.Tanh: TRIPLE}):
+        assert_close(gradient(model, x), 3 * plain)
+    assert_close(gradient(model, x), plain)
 
 
 def in_thread(function):

@@ -10,7 +10,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 
 from .._runtime.backward import BackwardPass
 from .._runtime.call import BoundRule, Call, blind_to_twins, describe, freed
-from .._runtime.reach import reached, stops_at
+from .._runtime.reach import Stops, reached, stops_at
 from .._runtime.recomputed import SharedReads
 from .._runtime.true_vjp import KeptGraph, stand_in
 from .._shared import torch_private as private
@@ -90,6 +90,8 @@ class EagerForward(Forward):
         strict = self.attached or object_hiding_tensors([self.args, self.kwargs]) is not None
         if strict or doubtful or self.defaults or self.sources:
             found, stray, nodes = reached(outputs, self.stops)
+            if stray is not None:
+                found, stray, nodes = reached(outputs, self.current_stops())
             self.doubtful_nodes = [
                 node for node in nodes if is_custom(node) or may_be_wrong(type(node).__name__)
             ]
@@ -100,6 +102,13 @@ class EagerForward(Forward):
         ]
         self.values = [v for v in self.values if not (unused and unused & {*indices_in(v[1])})]
         return [index for index in candidates if index not in unused]
+
+    def current_stops(self) -> Stops:
+        """A weight that forward changed under no_grad has given its alias a new node."""
+        moved = {i: self.used[i] for i in self.entries if self.tensors[i].is_leaf}
+        moved = {i: alias for i, alias in moved.items() if i not in self.copies}
+        kept = {key: at for key, at in self.stops.items() if moved.keys().isdisjoint(at)}
+        return kept | stops_at(moved)
 
     def connect(self, edges: list[int], outputs: list[Tensor]) -> Sequence[Tensor]:
         tensors = self.tensors

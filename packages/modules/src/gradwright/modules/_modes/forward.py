@@ -18,6 +18,7 @@ from .._shared.torch_private import (
     has_tangent,
     in_any_autocast,
     layers_of,
+    outside_transforms,
     share_memory,
     version_of,
 )
@@ -151,6 +152,8 @@ class Forward:
             ruled = outputs
         table = list(self.tensors)
         for index, tensor in zip(self.outputs, ruled, strict=True):
+            if not self.traced and type(tensor) is Tensor:
+                tensor.__dict__.update(_attributes(table[index]))
             table[index] = tensor
         for index in mutated:
             self.write_back(index, results, table)
@@ -241,6 +244,12 @@ class Forward:
         original = self.originals[index]
         if original.is_leaf and original.requires_grad and not self.known_inplace:
             return
+        others = [] if self.traced or self.known_inplace else self.originals
+        if any(other is not original and _have_common_entry(original, other) for other in others):
+            raise RuntimeError(
+                f"the forward pass under {describe(self.rule, self.layer)} changed an input in "
+                "place that overlaps another, but gets a copy of each; change it out of place"
+            )
         if self.used[index].shape != original.shape:
             self.reshape(original, self.used[index].shape)
         for position, tensor in enumerate(results):
@@ -344,6 +353,18 @@ class Forward:
 def _overlap(a: Tensor, b: Tensor) -> bool:
     is_dense = type(a) is Tensor and a.layout is torch.strided and not a.is_nested
     return is_dense and share_memory(a, b)
+
+
+def _have_common_entry(a: Tensor, b: Tensor) -> bool:
+    a, b = layers_of(a)[-1], layers_of(b)[-1]
+    if not _overlap(a, b) or a.dtype != b.dtype:
+        return False
+    size = a.untyped_storage().nbytes() // a.element_size()
+    with outside_transforms():
+        marks = torch.zeros(size, dtype=torch.bool, device="cpu")
+        of_a, of_b = (marks.as_strided(t.shape, t.stride(), t.storage_offset()) for t in (a, b))
+        of_a.fill_(True)
+        return bool(of_b.any())
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .._runtime.reach import nodes_of
 from .._shared import nests
 from .._shared.graph import walk
 from .._shared.torch_private import (
+    COMPILED_ORIGIN,
     FORWARD_HOOKS,
     MODULE_INTERNALS,
     base_of,
@@ -25,14 +26,16 @@ from .._shared.torch_private import (
 )
 
 Named = list[tuple[str, nn.Module]]
-_DEPTH = 3  # of the containers, partials and closures in which a method is looked for
+_DEPTH = 3  # of the containers, objects and closures in which a method is looked for
 
 
 def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module]) -> None:
     """A bound `forward` that was taken before the rule came runs without it."""
+    seen: set[int] = set()  # objects, such as a configuration that every layer holds
     for name, holder in modules if ruled else ():
         for attribute, value in vars(holder).items():
-            for method in () if attribute in MODULE_INTERNALS else _methods_in(value, _DEPTH):
+            is_torchs = attribute in MODULE_INTERNALS or attribute == COMPILED_ORIGIN
+            for method in () if is_torchs else _methods_in(value, _DEPTH, seen):
                 layer = method.__self__
                 is_ruled = layer is not holder and isinstance(layer, nn.Module) and layer in ruled
                 if is_ruled and method.__func__ is getattr(type(layer), "forward", None):
@@ -43,10 +46,11 @@ def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module]) -> None
                     )
 
 
-def _methods_in(value: Any, depth: int) -> Iterator[MethodType]:
+def _methods_in(value: Any, depth: int, seen: set[int]) -> Iterator[MethodType]:
     parts: list[Any] = []
     if isinstance(value, MethodType):
         yield value
+        parts = [value.__self__]
     elif isinstance(value, partial):
         parts = [value.func, *value.args, *value.keywords.values()]
     elif isinstance(value, FunctionType):
@@ -54,10 +58,13 @@ def _methods_in(value: Any, depth: int) -> Iterator[MethodType]:
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 parts.append(cell.cell_contents)
-    else:
-        parts = [item for _, item in nests.children(value) or ()]
+    elif (items := nests.children(value)) is not None:
+        parts = [item for _, item in items]
+    elif id(value) not in seen and not isinstance(value, nn.Module | type | ModuleType):
+        seen.add(id(value))
+        parts = list(getattr(value, "__dict__", {}).values())
     for part in parts if depth else ():
-        yield from _methods_in(part, depth - 1)
+        yield from _methods_in(part, depth - 1, seen)
 
 
 def refuse_scripted(modules: Named, kinds: tuple[type, ...]) -> None:

@@ -186,7 +186,7 @@ class BackwardPass:
         for index in inputs:
             if index in gradients and like is not None:
                 gradient = gradients[index]
-                table[index] = like.new_zeros(call.shapes[index]) if gradient is None else gradient
+                table[index] = _zeros(like, call.shapes[index]) if gradient is None else gradient
         nested = [nests.fill(arg, table) if indices_in(arg) else None for arg in call.inputs]
         return nested[0] if len(nested) == 1 else tuple(nested)
 
@@ -253,3 +253,10 @@ class PerCall:
         if found is None:
             raise AttributeError(f"`{self.name}` has a value only inside `backward`")
         return found.read(self.name)
+
+
+def _zeros(cotangent: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of an unused input. Without a graph it would look like one that was detached."""
+    zeros = cotangent.new_zeros(shape)
+    has_graph = torch.is_grad_enabled() and cotangent.layout is torch.strided
+    return zeros + cotangent[None][:0].sum() if has_graph else zeros
