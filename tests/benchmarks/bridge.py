@@ -5,16 +5,13 @@ import time
 from types import SimpleNamespace
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
 import scipy.sparse.linalg
 import torch
 
-from gradwright.bridge import argmin, create_autograd_function, implicit, numpy_op, spsolve
+from gradwright.bridge import create_autograd_function, implicit, numpy_op, spsolve
 from tests.benchmarks.timing import interleaved, print_table
 from tests.bridge.matrices import grid_laplacian
 from tests.bridge.poisson import laplacian, poisson, poisson_inverse
-from tests.bridge.problems import random_qp
 
 CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 
@@ -89,42 +86,6 @@ def large_system():
     print_table("implicit on a Poisson problem with 100,489 unknowns", header, rows)
 
 
-def exact_qp(root, q, g, h):
-    """Solve min |rootᵀx|²/2 + qᵀx with gx ≤ h through its dual, a non-negative least squares."""
-    m, v = np.linalg.solve(root, g.T), np.linalg.solve(root, q)
-    multipliers, _ = scipy.optimize.nnls(m, -v - m @ np.linalg.solve(m.T @ m, h))
-    return -np.linalg.solve(root.T, v + m @ multipliers)
-
-
-def quadratic_programs():
-    import cvxpy as cp
-    from cvxpylayers.torch import CvxpyLayer
-
-    qps = [random_qp(seed, 10, 0, 8) for seed in range(64)]
-    columns = zip(*[(np.linalg.cholesky(qp.Q), qp.q, qp.G, qp.h) for qp in qps], strict=True)
-    params = [torch.tensor(np.array(column), requires_grad=True) for column in columns]
-    exact = np.array([qp.jacobian().sum(0) for qp in qps])
-    ours = argmin(
-        exact_qp,
-        lambda x, root, q, g, h: (x @ root).square().sum() / 2 + q @ x,
-        ineq=lambda x, root, q, g, h: g @ x - h,
-    )
-    x, (root, q, g, h) = cp.Variable(10), [cp.Parameter(t.shape[1:]) for t in params]
-    problem = cp.Problem(cp.Minimize(cp.sum_squares(root.T @ x) / 2 + q @ x), [g @ x <= h])
-    peer = CvxpyLayer(problem, parameters=[root, q, g, h], variables=[x])
-    layers = {"argmin": torch.vmap(ours), "cvxpylayers": lambda *params: peer(*params)[0]}
-    steps = {
-        name: lambda layer=layer: torch.autograd.grad(layer(*params).sum(), params)
-        for name, layer in layers.items()
-    }
-    times, rows = interleaved(steps, rounds=9, clock=CLOCK), []
-    for name, step in steps.items():
-        error = np.abs(torch.cat(step()[1::2], 1).numpy() - exact).max()
-        rows.append((name, times[name] * 1e3, times[name] / times["argmin"], f"{error:.0e}"))
-    title = "64 QPs of 10 variables and 8 inequalities, forward plus backward"
-    print_table(title, ("layer", "ms", "ratio", "gradient error"), rows)
-
-
 class HandWrittenSolve(torch.autograd.Function):
     @staticmethod
     def forward(ctx, indices, values, b):
@@ -171,5 +132,4 @@ if __name__ == "__main__":
     overhead(10_000_000, "ms", 1e3, rounds=41)
     batching()
     large_system()
-    quadratic_programs()
     sparse_solve()

@@ -64,6 +64,8 @@ ROUGH = {
     "a tolerance": (cube_root, 2.0),
     "a tolerance in one term": (lambda p: p + cube_root(p), 2.0),
     "single precision inside": (lambda x: np.float64(np.float32(x) + np.float32(273.15)), 0.3),
+    "two digits": (lambda x: np.round(np.sin(x), 2), 0.7),
+    "a coarse staircase": (lambda x: np.round(20 * x) / 20, 0.5),
     "noise": (lambda x: x + 0.1 * np.sin(1e15 * x), 0.3),
 }
 

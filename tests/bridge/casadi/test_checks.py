@@ -154,3 +154,20 @@ def test_the_adjoint_serves_many_parameters_unless_it_misses(at_rest, monkeypatc
     found = jacobian(lambda p: op(x0=0.0, p=p)[0], torch.ones(12, dtype=torch.float64))
     assert_close(found.numpy(), (1 - np.cos(rates)) / rates, rtol=0, atol=1e-7)
     assert (names.count("adj1_F"), names.count("fwd1_F")) == (1, 13 if at_rest else 1)
+
+
+def test_a_kink_in_an_integrator_is_a_switch_for_its_second_derivative():
+    end = flow("cvodes", lambda t, y, p: p + ca.fabs(y - 1))
+    assert jacobian(end, leaf(2.0)) > 0
+    with pytest.raises(RuntimeError, match="has a switch"):
+        func.hessian(end)(leaf(2.0))
+
+
+def test_an_event_whose_derivative_is_right():
+    """y rises to 1, is reset to 0, and ends at p - 1."""
+    y, p = ca.SX.sym("y"), ca.SX.sym("p")
+    index, t, z, u = ca.SX.sym("i"), ca.SX.sym("t"), ca.SX.sym("z", 0), ca.SX.sym("u", 0)
+    reset = ca.Function("reset", [index, t, y, z, p, u], [0 * y, z])
+    ode = {"x": y, "p": p, "ode": p, "zero": 1 - y}
+    op = from_casadi(ca.integrator("F", "cvodes", ode, 0, 1, {"transition": reset}))
+    assert jacobian(lambda p: op(x0=0.0, p=p)[0], leaf(1.5)).item() == pytest.approx(1, rel=1e-4)

@@ -29,6 +29,8 @@ OTHERS = {
     "a bound on the only entry": (lambda p: np.minimum(p, 0.7312), [0.735]),
     "a bound under noise": (lambda p: np.minimum(p, 0.7312) + 1e-4, [0.735, 0.2, 0.1]),
     "a ball": (lambda p: p / max(np.linalg.norm(p), 1), [0.6, 0.801]),
+    "a kink": (lambda p: p - np.clip(p, -0.005, 0.005), [0.003, 1.0]),
+    "integers": (np.round, [1.003, 2.0]),
     "an equality": (lambda p: p - p.mean(), [0.5, -0.499]),
 }
 

@@ -44,6 +44,12 @@ def test_a_path_that_is_cut_raises_only_for_its_own_parameter(name, at, on_failu
     assert grad(solve(p[0].detach(), q), q)[0] == 1
 
 
+def test_a_cut_value_that_comes_back_in_single_precision_raises():
+    solve = implicit(lambda p: 2 * p, lambda x, p: x - p - torch.Tensor([p.item()]))
+    with pytest.raises(RuntimeError, match="disagrees with finite differences"):
+        jacobian(solve, leaf([1.3]))
+
+
 def test_a_cut_in_the_unknown_raises():
     solve = implicit(lambda p: p / 1.5, lambda x, p: x + x.detach() / 2 - p)
     with pytest.raises(RuntimeError, match="disagrees with finite differences"):

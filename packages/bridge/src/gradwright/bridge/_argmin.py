@@ -151,7 +151,9 @@ class _ArgminCall(OptimumCall):
         solutions = self.minima(optimum, inputs, outputs)
         if self.differentiable:
             again = functools.partial(self._solve_again, rows)
-            if (wrong := strays(self, solutions, start, tolerance, eps, again)).any():
+            if (
+                wrong := strays(self, solutions, start, problem.value[:, 1:], tolerance, eps, again)
+            ).any():
                 raise NoSolution(
                     f"`{self.name}` solves another problem than `objective`, `eq` and `ineq` "
                     "state: its solution is near their minimum, but does not follow it when the "

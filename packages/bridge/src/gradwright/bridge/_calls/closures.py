@@ -44,7 +44,7 @@ class Reads(TorchFunctionMode):
             return attribute
         tensors = list(_tensors((*args, *kwargs.values())))
         used = tensors[:1] if name in _READ_FIRST_ONLY else tensors
-        used = [] if name.endswith("_like") or name.startswith("new_") else used
+        used = used[1:] if name.endswith("_like") or name.startswith("new_") else used
         foreign = [t for t in used if id(t) not in self._made and self._is_foreign(t)]
         result = self.call(func, args, kwargs, tensors)
         results = list(_tensors([result]))

@@ -72,6 +72,9 @@ def slope_of(
         size = np.abs(short.central) + 0.1 * np.abs(short.central).max(initial=0)
         allowed = _AGREEMENT * size + long.rounding
         smooth = np.abs(short.gap) <= np.abs(long.gap) / 2 + 4 * short.rounding + allowed / 10
+        # A function that does not move at all may be a coarse staircase.
+        if not (long.central.any() or long.gap.any()):
+            smooth &= ~_is_two_sided(slopes(16 * _LONG_STEP))
         if (smooth & (error <= allowed)).all():
             return short.central, error
         # Truncation falls with the square of the step, which nothing else does.
@@ -79,8 +82,12 @@ def slope_of(
         rest = np.abs((16 * shorter.central - long.central) / 15 - short.central)
         if (smooth & (rest <= allowed)).all():
             return short.central, rest
-        count = math.ceil(math.log(1e9 / max(smallest, 1e-30), 4))
-        return _from_ladder([slopes(16 * _LONG_STEP / 4**k) for k in range(count)])
+        count = math.ceil(math.log(4e9 / max(smallest, 1e-30), 4))
+        return _from_ladder([slopes(64 * _LONG_STEP / 4**k) for k in range(count)])
+
+
+def _is_two_sided(slopes: _Slopes) -> Array:
+    return np.asarray(np.abs(slopes.gap) + 100 * slopes.rounding < np.abs(slopes.central))
 
 
 def _at_given_step(whole: _Slopes, half: _Slopes) -> tuple[Array, Array]:
@@ -100,7 +107,7 @@ def _from_ladder(ladder: list[_Slopes]) -> tuple[Array, Array]:
     relative = np.where(settled, (error + rounding) / (np.abs(found) + 1e-300), np.inf)
     # A slope of zero has no relative error. It must be small beside the others, or the long steps'.
     largest = np.where(settled & (relative == relative.min(0)), np.abs(found), 0).max(initial=0)
-    longest = np.nan_to_num(np.abs(central[:3]) + np.abs(gap[:3]), posinf=0).max(0)
+    longest = np.nan_to_num(np.abs(central[1:4]) + np.abs(gap[1:4]), posinf=0).max(0)
     negligible = 1e-7 * np.maximum(largest, longest) + 100 * np.nan_to_num(rounding[0], posinf=0)
     vanishes = error + np.abs(found) <= negligible
     best = np.where(settled.any(0), relative.argmin(0), np.where(vanishes, error, np.inf).argmin(0))
@@ -111,7 +118,12 @@ def _from_ladder(ladder: list[_Slopes]) -> tuple[Array, Array]:
     apart = np.abs(found - slope) > 5 * _LARGEST_ERROR * np.abs(slope) + rounding + negligible
     # Far from a narrow peak the function is flat too, so flatness counts only at shorter steps.
     steps = np.array([slopes.step for slopes in ladder[1:-1]])[:, None]
-    if (apart & (settled | (flat & (steps < steps[best, 0]) & (steps > _ROUNDED_STEP)))).any():
+    is_staircase = ~settled.any(0) & _is_two_sided(ladder[0]) & _is_two_sided(ladder[1])
+    is_staircase &= np.abs(central[0] - central[1]) < np.abs(central[0]) / 2
+    if (
+        is_staircase.any()
+        or (apart & (settled | (flat & (steps < steps[best, 0]) & (steps > _ROUNDED_STEP)))).any()
+    ):
         raise Unreliable(
             "short and long steps give different slopes, as they do for a function that rounds to "
             "single precision or stops at a tolerance"

@@ -36,14 +36,14 @@ _KINKS = {
     for name in ["FABS", "FMIN", "FMAX", "MMIN", "MMAX", "NORM1", "NORMINF", "NORMF", "HYPOT"]
 }
 _SOLVER_ACCURACY = 1e-9
-_NOT_DIFFERENTIABLE = (
+NOT_DIFFERENTIABLE = (
     "CasADi gives zero for the coefficients of a table or spline, and for what `is_diff_in`, "
     "`is_diff_out` or `stop_diff` marks. Detach that input, or build the table with "
     '{"inline": True}'
 )
 _SWITCH = (
     "the right-hand side has a switch, and CasADi's sensitivities ignore that its time moves. "
-    "Smooth it, or declare it as an event with `zero`"
+    "Smooth it, as with tanh"
 )
 
 
@@ -73,9 +73,11 @@ def _reaches(function: Any, ops: set[int], ignored: Sequence[int] = ()) -> bool:
     return False
 
 
-def has_switch(function: Any) -> bool:
+def has_switch(function: Any, ops: set[int] = _JUMPS) -> bool:
     """Tell whether an integrator's equations may jump at a time that its inputs can move."""
-    return kinds.is_integrator(function) and _reaches(function.oracle(), _JUMPS, [0])
+    if not kinds.is_integrator(function):
+        return False
+    return bool(function.oracle().numel_out("zero")) or _reaches(function.oracle(), ops, [0])
 
 
 def _drops_derivatives(function: Any) -> bool:
@@ -94,8 +96,9 @@ class Checks:
         self.is_root_finder = kinds.is_root_finder(function)
         self.doubts = []  # why CasADi's derivative may be wrong
         if kinds.holds(function, _drops_derivatives):
-            self.doubts.append(_NOT_DIFFERENTIABLE)
-        if kinds.holds(function, has_switch):
+            self.doubts.append(NOT_DIFFERENTIABLE)
+        jumps = _JUMPS | _KINKS if is_derivative else _JUMPS  # a kink is a jump of the slope
+        if kinds.holds(function, lambda part: has_switch(part, jumps)):
             self.doubts.append(_SWITCH)
         if self.is_root_finder and _reaches(function.oracle(), _JUMPS | _KINKS):
             self.doubts.append("the root may be at a kink of its equations. Move it off that point")

@@ -60,5 +60,8 @@ def integrator_settings(integrator: Any) -> tuple[float, list[float], dict[str, 
         stream.pack(sample)
         header, marker = stream.encode(), _encoded(f"Integrator::{label}")
         end = len(header) - 2 * size if size else header.index(_encoded("GenericType::dD")) + 28
-        found.append(ca.StringDeserializer(header[:end] + text.rpartition(marker)[2]).unpack())
+        try:
+            found.append(ca.StringDeserializer(header[:end] + text.rpartition(marker)[2]).unpack())
+        except RuntimeError:  # an option is a function, which refers to earlier parts of the stream
+            return None
     return found[0], list(found[1]), found[2]

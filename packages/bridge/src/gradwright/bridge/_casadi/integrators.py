@@ -48,7 +48,7 @@ def accurate(integrator: Any, tolerance: float) -> Any:
         return integrator
     start, grid, options = settings
     if integrator.class_name() not in _PLUGINS:
-        options = {name: options[name] for name in ["transition"] if name in options}
+        options = {}
     options |= {"abstol": tolerance, "reltol": tolerance, "max_num_steps": 100_000}
     plugin = "idas" if integrator.numel_in("z0") else "cvodes"
     plugin = _PLUGINS.get(integrator.class_name(), plugin)

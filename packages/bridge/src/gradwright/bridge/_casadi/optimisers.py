@@ -21,7 +21,9 @@ from .._solve.failure import NoDerivative, SolveFailed
 from .._solve.matrices import Matrices, Pattern
 from .._solve.optimum import OptimumCall
 from .._solve.solution import Solutions
+from .._solve.system import System
 from . import fields, kinds
+from .checks import NOT_DIFFERENTIABLE
 from .expressions import matrix_op, run_solver
 
 _TOLERANCE = 0.1  # the solver has reported success, by whatever tolerance the user gave it
@@ -119,6 +121,12 @@ class _OptimiserCall(OptimumCall):
         net = np.concatenate([results[f"lam_{k}"].ravel("F") for k in ("x", optimiser.rows)])
         multipliers = np.maximum(np.concatenate([net, -net]), 0)
         return read_outputs(self, (results["x"].reshape(-1, 1), multipliers[:, None]))
+
+    def cut_message(self, system: System) -> str:
+        return (
+            f"CasADi's derivative of `{self.name}` disagrees with finite differences: "
+            f"{NOT_DIFFERENTIABLE}."
+        )
 
     def optimality(
         self, x: Tensor, multipliers: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor]

@@ -79,7 +79,7 @@ class SparseFactors:
         return bool(dominant) or self.is_hermitian
 
     def _require_regular(self, eps: float, rounding: float) -> bool:
-        """Raise for a singular matrix, and tell whether the factors solve accurately.
+        """Raise for a singular matrix, and tell whether the factors are beyond doubt.
 
         Rounding hides most singularities from SuperLU. A step of the power method estimates the
         norm of the inverse, of the matrix scaled so that its units do not look like one.
@@ -104,7 +104,8 @@ class SparseFactors:
                     "the solution down, or build the matrix in double precision"
                 )
         terms = self.magnitudes @ np.abs(v) + np.abs(probe)
-        return bool((np.abs(matrix @ v - probe) <= 1e-2 * _BACKWARD_ERROR * terms).all())
+        is_accurate = (np.abs(matrix @ v - probe) <= 1e-2 * _BACKWARD_ERROR * terms).all()
+        return bool(is_accurate and condition < 1e10)  # small pivots blur a singularity
 
     def solve(self, right: Array, transposed: bool) -> Array:
         """Return the solution for a right-hand side `[n]` or `[n, k]`."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from .._data.arrays import Array
 from .failure import SolveFailed
 from .solution import SolutionCall, Solutions
-from .system import doubles, largest
+from .system import doubles, largest, some
 
 # How far the minimum is moved, in tolerances. If the first leaves the problem's domain, the second.
 _MOVES = (25, 3)
@@ -25,12 +25,14 @@ def strays(
     call: SolutionCall,
     solutions: Solutions,
     answers: Array,
+    values: Array,
     tolerance: float,
     eps: float,
     solve: Callable[[Sequence[Tensor]], tuple[Array, Array]],
 ) -> Array:
     """Return the examples whose solver does not follow the minimum.
 
+    `values` are those of the constraints at the `answers`.
     `solve(inputs)` gives the solver's answers and the minima near them, or NaN where it has none.
     An answer that is the minimum to six digits, or to the precision `eps`, needs no second solve.
     """
@@ -64,6 +66,13 @@ def strays(
             moved[i] = inputs[i] + move * _per_example(lengths, move) + noise.to(move)
         return solve([t[chosen.tolist()] for t in moved])
 
+    def is_unmoved(found: Array, chosen: Array) -> Array:
+        return largest(found - answers[chosen]) <= 8 * eps * largest(found)
+
+    def replays(lengths: Array, chosen: Array) -> Array:
+        """A solver that returns a stored answer, whatever it is asked, shows nothing."""
+        return is_unmoved(solve_at(-10 * lengths, chosen, 1)[0], chosen)
+
     # Where the inputs hardly move the minimum, as on a stated bound, there is nothing to follow.
     left = speeds * 0.5 / reach > 2 * tolerance * scale
     for move in _MOVES:
@@ -72,13 +81,22 @@ def strays(
         lengths = np.where(left, np.minimum(move * tolerance * scale / speeds, 0.5 / reach), 0)
         found, minima = solve_at(lengths, chosen)
         lags, limit = minima - found, tolerance * np.maximum(largest(minima), scale[chosen])
-        behind = (ways[chosen] * lags).sum(1) > 0.2 * np.linalg.norm(lags, axis=1)
+        behind = np.abs((ways[chosen] * lags).sum(1)) > 0.2 * np.linalg.norm(lags, axis=1)
         wrong[chosen], left[chosen] = behind & (largest(lags) > limit), np.isnan(lags).any(1)
-        # A solver that replays a stored answer shows nothing. Any other moves with something.
-        replays = largest(found - answers[chosen]) <= 8 * eps * largest(found)
-        if (chosen := chosen[wrong[chosen] & replays]).size:
-            found = solve_at(-lengths, chosen, 1e-3)[0]
-            wrong[chosen] = ~(largest(found - answers[chosen]) <= eps * largest(found))
+        if (chosen := chosen[wrong[chosen] & is_unmoved(found, chosen)]).size:
+            wrong[chosen] = ~replays(lengths, chosen)
+    # A hidden kink holds an entry over a range too short for those moves, but holds it exactly.
+    optimum = solutions.solver.optimum
+    on_other_bound = some((values >= -1e-12) & ~(optimum.working | optimum.touching))
+    held = (np.abs(gaps) > 0.1 * sizes) & (np.abs(gaps) > 1e-4 * scale[:, None]) & (sizes > 1e-9)
+    lengths = -np.linalg.norm(gaps, axis=1) / 4 / speeds
+    left = some(held) & ~on_other_bound & ~wrong & (-lengths * reach < 0.5)
+    if (chosen := np.flatnonzero(left)).size:
+        found, minima = solve_at(np.where(left, lengths, 0), chosen)
+        stays = found == answers[chosen]
+        asked = np.abs(minima - point[chosen, :n]) > 0.05 * np.abs(gaps[chosen])
+        if (chosen := chosen[some(held[chosen] & stays & asked)]).size:
+            wrong[chosen] = ~replays(np.where(left, -100 * lengths, 0), chosen)
     return wrong
 
 

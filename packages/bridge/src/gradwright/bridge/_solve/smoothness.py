@@ -137,6 +137,12 @@ class Probe:
             terms = np.where(np.abs(slope) < 1e-10 * self.size[:, None], self.size[:, None], 0)
             noise = _NOISE * (np.abs(combined(system.value)) + terms)
             right, left = (_on_one_side(change, slope, noise, side) for side in (1, -1))
+            if system.leaves_torch and system.needs_watch:
+                # A value that comes back in single precision does not move with such short steps.
+                near, far = ((change(h) - change(-h)) / (2 * h) - slope for h in (1e-4, 1e-3))
+                cut = np.abs(near - far) < 0.02 * np.abs(far) - 1e-4 * self.size[:, None]
+                if cut.any():
+                    return cut, cut
             if not (both := right & left).any():
                 return right | left, both
             near, far, other = (change(h) - h * slope for h in (1e-8, 1e-7, -1e-7))

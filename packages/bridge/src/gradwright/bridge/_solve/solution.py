@@ -16,7 +16,6 @@ that meet it.
 import itertools
 import math
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._autograd.kernels import Layout, Point, Request
+from .._autograd.kernels import Layout, Request
 from .._autograd.passes import gradients
 from .._autograd.upstream import Condition, exceeds_rounding
 from .._calls.higher import by_autograd
@@ -34,10 +33,9 @@ from .._shared.graph import is_custom
 from .examples import SolverCall
 from .failure import NoDerivative, SolveFailed
 from .linear import Solver, solve_where_possible
+from .rounds import Totals, placed_in_group, rounds_of
 from .smoothness import Direction, Probe, kinked_ops, random_direction
 from .system import Equations, System, doubles, largest, some
-
-_SMALL_GRADIENT = 2**16  # entries, up to which it is cheap to hold one for each example
 
 
 class Solutions:
@@ -237,10 +235,13 @@ class SolutionCall(SolverCall):
             [t if t is None else t.detach().reshape(count, *t.shape[len(batch) :]) for t in group]
             for group in request.vectors
         ]
-        totals = _Totals(count, layout.summed or [False] * len(likes))
-        for solutions, positions, places in self._rounds(point, count):
+        totals = Totals(count, layout.summed or [False] * len(likes))
+        ids = [None] * count if point.ids is None else point.ids.flatten().tolist()
+        for solutions, positions, places in rounds_of([self.state_of(i).saved for i in ids]):
             size = len(solutions.system.point)
-            placed = [[_placed(t, positions, places, size) for t in group] for group in vectors]
+            placed = [
+                [placed_in_group(t, positions, places, size) for t in group] for group in vectors
+            ]
             try:
                 with solutions.lock, np.errstate(all="ignore"):
                     found, condition = self._derivative(
@@ -254,32 +255,13 @@ class SolutionCall(SolverCall):
                 if layout.conditions is None:
                     raise RuntimeError(message)
                 pulled, scales = (
-                    _Totals(count, totals.summed).add(g, positions, places).results(likes, batch)
+                    Totals(count, totals.summed).add(g, positions, places).results(likes, batch)
                     for g in condition
                 )
                 layout.conditions.append(Condition(pulled, scales, message))
         pairs = zip(totals.results(likes, batch), likes, strict=True)
         found = [zeros(like, batch) if t is None else t for t, like in pairs]
         return list(itertools.compress(found, layout.wanted))
-
-    def _rounds(self, point: Point, count: int) -> list[tuple[Solutions, list[int], list[int]]]:
-        """Split a batch of vectors so that each part holds an example of one group at most once.
-
-        Return for each part its group, its positions in the batch, and their places in the group.
-        """
-        seen: Counter[Any] = Counter()
-        rounds: defaultdict[Any, list[tuple[int, int]]] = defaultdict(list)
-        ids = [None] * count if point.ids is None else point.ids.flatten().tolist()
-        for position, number in enumerate(ids):
-            saved = self.state_of(number).saved
-            if isinstance(saved, str):
-                raise RuntimeError(saved)
-            if saved is not None:
-                rounds[saved[0], seen[saved]].append((position, saved[1]))
-                seen[saved] += 1
-        return [
-            (key[0], [p for p, _ in part], [q for _, q in part]) for key, part in rounds.items()
-        ]
 
     def _derivative(
         self, solutions: Solutions, request: Request, summed: Sequence[bool]
@@ -355,52 +337,6 @@ class SolutionCall(SolverCall):
                 "`torch.autograd.detect_anomaly` names it."
             )
         return results
-
-
-class _Totals:
-    """Collects the results of the rounds. Of a `summed` one, only the sum over the batch counts."""
-
-    def __init__(self, count: int, summed: Sequence[bool]) -> None:
-        self.count, self.summed = count, summed
-        self.tensors: list[Any] = [None] * len(summed)
-
-    def add(self, found: Group, positions: list[int], places: list[int]) -> "_Totals":
-        for i, t in enumerate(found):
-            if t is None:
-                continue
-            if self.summed[i]:
-                total = t.sum(0, keepdim=True)
-                self.tensors[i] = total if self.tensors[i] is None else self.tensors[i] + total
-            elif positions == places and len(t) == len(places) == self.count:
-                self.tensors[i] = t
-            else:
-                if self.tensors[i] is None:
-                    self.tensors[i] = t.new_zeros((self.count, *t.shape[1:]))
-                self.tensors[i][positions] = t[places]
-        return self
-
-    def results(self, likes: Sequence[Any], batch: Shape) -> Group:
-        results = []
-        for t, (shape, dtype, device) in zip(self.tensors, likes, strict=True):
-            if t is not None and len(t) < self.count and t.numel() * self.count > _SMALL_GRADIENT:
-                # Equal shares take no memory, but do not add up exactly.
-                t = (t[0] / self.count).to(device, dtype).expand((*batch, *shape))
-            elif t is not None:
-                if len(t) < self.count:
-                    t = torch.cat([t, t.new_zeros((self.count - 1, *shape))])
-                # Autograd's gradients may be views, to which forward mode cannot attach a tangent.
-                t = t.reshape((*batch, *shape)).to(device, dtype)
-                t = t.clone(memory_format=torch.contiguous_format)
-            results.append(t)
-        return results
-
-
-def _placed(t: Tensor | None, positions: list[int], places: list[int], size: int) -> Tensor | None:
-    if t is None or (positions == places and len(t) == len(places) == size):
-        return t
-    placed = t.new_zeros((size, *t.shape[1:]))
-    placed[places] = t[positions]
-    return placed
 
 
 class _FixedSolve(torch.autograd.Function):

@@ -52,7 +52,7 @@ class System:
         self.nodes = walk([self.residual.grad_fn])
         with Undo() as undo:  # the hooks that correct a first derivative stay for every pass
             correct([n for n in self.nodes if OPS.get(type(n).__name__, Op()).formula], undo, 1)
-        self.needs_watch = watch.intervened
+        self.needs_watch, self.leaves_torch = watch.intervened, watch.leaves_torch
         self.closed_over, self.detached = watch.found(), watch.detached
         # Constants that were rounded to single precision make a singular matrix look regular.
         self.eps = torch.finfo(self.residual.dtype).eps

@@ -30,6 +30,7 @@ _OF_SYMMETRIC = (
     "linalg_eigh",
     "linalg_eigvalsh",
 )
+_WAYS_OUT = ("item", "numpy", "tolist", "__float__", "__array__")
 _NARROW = {torch.float32, torch.float16, torch.bfloat16, torch.complex64}
 _NORMS = {F.batch_norm: "training", F.instance_norm: "use_input_stats"}
 
@@ -44,6 +45,7 @@ class Watch(Reads):
         super().__init__(own, trusts_detach=True)
         self.widen = widen
         self.intervened = False  # whether the code's values would differ without this
+        self.leaves_torch = False  # whether it turned a tensor into Python's or NumPy's numbers
         self.widened = False  # whether the code held a constant of lower precision
         self.detached = ""  # the name of a function that it called, and that torch detaches
 
@@ -53,6 +55,7 @@ class Watch(Reads):
             with Undo() as undo:
                 correct(walk(t.grad_fn for t in args[0] if isinstance(t, Tensor)), undo)
                 return func(*args, **kwargs)
+        self.leaves_torch |= name in _WAYS_OUT
         if func in DETACHED:
             self.detached = name.removeprefix("special_")
         elif name in _OF_SYMMETRIC and args and args[0].numel():
