@@ -118,6 +118,18 @@ def test_it_composes_with_transforms(width, activation, backward_passes):
     assert not backward_passes
 
 
+def test_an_op_in_place_on_a_view_works_under_vmap(backward_passes):
+    def f(t):
+        h = t.sin()
+        h[:, :1] *= t[:, 1:]
+        return h
+
+    x = points(2, 3, 2)
+    found = vmap(lambda x: safe.forward_laplacian(f, x)[2])(x)
+    assert_close(found, -torch.stack([x[..., 0].sin() * x[..., 1], x[..., 1].sin()], -1))
+    assert not backward_passes
+
+
 def test_indices_may_differ_between_the_members_of_a_vmap():
     x, picks = points(2, 20), torch.tensor([[3, 4], [7, 7]])
     found = vmap(lambda i: safe.forward_laplacian(lambda t: t[:, i].sum(1) ** 2, x)[2])(picks)

@@ -19,7 +19,7 @@ from .._arguments import (
 )
 from .._graph import Graph
 from .._shared.graph import Edge, edge_of
-from .._shared.torch_private import outside_transforms
+from .._shared.torch_private import is_batched, outside_transforms
 from .._shared.undo import interruptible
 from . import Diagnosis
 from .structure import diagnose_structure
@@ -38,7 +38,10 @@ def generic_cotangent(output: Differentiable, generator: torch.Generator) -> Ten
     dtype = torch.complex64 if like.dtype.is_complex else torch.float32
     with outside_transforms():  # vmap refuses random ops.
         weights = torch.rand(like.shape, generator=generator, dtype=dtype, device="cpu") + 0.5
-    return weights.to(like.device, like.dtype)
+    weights = weights.to(like.device, like.dtype)
+    # Under vmap, a backward may write batched values into a copy of its cotangent.
+    is_mapped = isinstance(output, Tensor) and is_batched(output)
+    return weights * torch.ones_like(output) if is_mapped else weights  # type: ignore[arg-type]
 
 
 @interruptible

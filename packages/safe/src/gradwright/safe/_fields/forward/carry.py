@@ -49,7 +49,7 @@ class Carrier:
 
     def __init__(self, result: Tensor, starts: Sequence[Tensor]) -> None:
         self._result, self._starts = _edge(result), list(map(_edge, starts))
-        self._start_nodes = {node for node, _ in self._starts}
+        self._y, self._start_nodes = result, {node for node, _ in self._starts}
         self._operands: dict[Node, list[Any]] = {
             node: [edge if slot in slots else None for slot, edge in enumerate(node.next_functions)]
             for node, slots in Graph([result], self._start_nodes).above(self._starts).items()
@@ -107,7 +107,7 @@ class Carrier:
                 return _written_out(step, *PLAIN[op])
         try:
             with Undo() as undo:
-                return general_rule(step, self._start_nodes, undo)
+                return general_rule(step, self._start_nodes, self._y, undo)
         except (
             RuntimeError
         ) as error:  # Passes through all of `f` ask less of an op, or say why not.

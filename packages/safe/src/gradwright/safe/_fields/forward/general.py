@@ -106,8 +106,8 @@ def _with_shared_columns(step: Step, jets: list[Jet]) -> tuple[list[Jet], bool]:
     return list(map(dense, jets)), False
 
 
-def general_rule(step: Step, starts: Collection[Node], undo: Undo) -> list[Jet | None]:
-    """The jets of a node's results. `starts` are the nodes at which the points enter the graph."""
+def general_rule(step: Step, starts: Collection[Node], y: Tensor, undo: Undo) -> list[Jet | None]:
+    """The jets of a node's results, in the graph of `y` that the points enter at `starts`."""
     if op_name(step.node).startswith(_SPARSE):
         raise NotCoveredError
     pairs = zip(step.node.next_functions, step.jets, strict=True)
@@ -116,8 +116,8 @@ def general_rule(step: Step, starts: Collection[Node], undo: Undo) -> list[Jet |
     passes, keep = _Passes(step, list(by_edge), starts), torch.is_grad_enabled()
     for child in {node for node, _ in by_edge}:  # One operand may be computed from another.
         undo.hook(child.register_prehook, lambda cotangents: (None,) * len(cotangents))
-    ones = {
-        index: torch.ones(result.shape, dtype=result.dtype, device=result.device)
+    ones = {  # Batched as `y` is under vmap, since a backward may write into a copy of them.
+        index: y.new_ones(result.shape, dtype=result.dtype, device=result.device)
         for index, result in enumerate(step.results)
         if step.is_wanted(index)
     }
