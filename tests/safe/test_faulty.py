@@ -256,3 +256,39 @@ def test_an_extension_op_without_an_autograd_formula_is_refused():
     for call in (lambda: safe.grad(f(x).sum(), x), lambda: safe.forward_laplacian(f, x)):
         with pytest.raises(RuntimeError, match="no autograd formula"):
             call()
+
+
+def assigned(index, values):
+    out = values.new_zeros(3)
+    out[index] = values
+    return out
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        assigned,
+        lambda index, values: values.new_zeros(3).index_put((index,), values),
+        lambda index, values: values.new_zeros(3).scatter(0, index, values),
+        lambda index, values: values.new_zeros(3).index_copy(0, index, values),
+        lambda index, values: values.new_zeros(3).put(index, values),
+    ],
+)
+def test_an_entry_that_is_written_twice_is_refused_if_it_is_used(write):
+    x, index = torch.tensor([1.0, 2.0, 3.0], requires_grad=True), torch.tensor([2, 2, 0])
+    with pytest.raises(RuntimeError, match="index repeats"):
+        safe.grad(write(index, x).sum(), x)
+    with pytest.raises(RuntimeError, match="index repeats"):
+        safe.forward_laplacian(lambda t: write(index, t[0])[None], x[None])
+    assert safe.grad(write(index, x)[:2].sum(), x)[0].tolist() == [0, 0, 1]
+    found = safe.forward_laplacian(lambda t: write(index, t[0])[None, 0] ** 3, x[None])
+    assert found[2].tolist() == [18]
+    assert safe.grad(x.index_put((index,), x, accumulate=True).sum(), x)[0].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64])
+def test_entries_that_are_written_once_are_told_apart_in_any_dtype(dtype):
+    x, index = torch.ones(600, dtype=dtype, requires_grad=True), torch.arange(600).flip(0)
+    assert safe.grad(x.index_put((index,), 2 * x).real.sum(), x)[0].eq(2).all()
+    with pytest.raises(RuntimeError, match="index repeats"):
+        safe.grad(x.index_put((index.clamp(max=598),), 2 * x).real.sum(), x)

@@ -20,6 +20,7 @@ from .._shared.ops.correct import correct, may_be_wrong
 from .._shared.ops.formulas import Gradients
 from .._shared.undo import Undo, interruptible
 from .off_graph import Fault, Watch
+from .overwrites import WRITES, refuse_overwrites
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
 # Not Sgn, ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph,
@@ -46,7 +47,8 @@ _FREED = (
 def _may_need_care(node_type: type) -> bool:
     """Whether a gradient that passes such a node may be wrong, or have wrong derivatives."""
     name = node_type.__name__  # C++ Functions have the type CppFunction.
-    return issubclass(node_type, BackwardCFunction) or name == "CppFunction" or may_be_wrong(name)
+    is_foreign = issubclass(node_type, BackwardCFunction) or name == "CppFunction"
+    return is_foreign or may_be_wrong(name) or name in WRITES
 
 
 @lru_cache(maxsize=1024)
@@ -228,6 +230,8 @@ class Pullback:
         # apart from the old, so that a later pass would not take them first.
         with Undo() as undo, torch.autograd.set_multithreading_enabled(False):
             correct(careful, undo, math.inf if create_graph else 1)
+            if not is_grads_batched:  # Python cannot read batched cotangents.
+                refuse_overwrites(careful, undo)
             if not watched:
                 return run(self._outputs, self._inputs), []
             watch = Watch(undo)
