@@ -20,6 +20,7 @@ from scipy.sparse.linalg import splu
 from gradwright.bridge import argmin, factorized, from_casadi, implicit, spsolve
 from tests.benchmarks.timing import interleaved, print_table
 from tests.bridge.problems import random_qp
+from tests.bridge.test_argmin import qp_layer
 
 CLOCK = time.process_time if "--cpu-time" in sys.argv else time.perf_counter
 SOLVING = []  # the seconds of each call that a layer made of the user's solver
@@ -293,6 +294,17 @@ def memory():
     )
 
 
+def smallest():
+    qp, nothing = random_qp(1), np.ones(1)
+    steps = {
+        "argmin": through(qp_layer(lambda *_: qp.x), qp[:6], np.ones(6)),
+        "implicit": through(implicit(np.sqrt, lambda x, p: x * x - p), [2 * nothing], nothing),
+    }
+    rows = [(name, t * 1e3) for name, t in interleaved(steps, clock=CLOCK).items()]
+    print_table("One tiny problem whose solver costs nothing", ("op", "ms"), rows)
+
+
 if __name__ == "__main__":
     memory()
+    smallest()
     times()

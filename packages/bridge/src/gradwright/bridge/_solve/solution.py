@@ -359,11 +359,11 @@ def _has_nan(group: Group) -> bool:
     return bool(inner(group, group).isnan())
 
 
-def _nudged(t: Tensor, offset: int) -> Tensor:
+def _nudged(t: Tensor, seed: int) -> Tensor:
     """Move each entry away from zero by about 0.1%: unevenly, but alike for every example."""
     if not inexact(t.dtype):
         return t
-    fractions = 1e-3 * (1 + (np.arange(t[0].numel()) + offset) * 0.618034 % 1)
+    fractions = np.random.default_rng(seed).uniform(1e-3, 2e-3, t[0].numel())
     return t + t.where(t != 0, 1) * torch.from_numpy(fractions.reshape(t.shape[1:])).to(t)
 
 
