@@ -1,4 +1,4 @@
-"""`jacobian.compile` beside torch.compile, under inductor: `python -m tests.benchmarks.compiled`."""
+"""`jacobian.compile` beside torch.compile: `python -m tests.benchmarks.compiled`."""
 
 import itertools
 import time
