@@ -160,7 +160,7 @@ def test_a_parameter_that_one_graph_lacks_has_zeros_there(in_float64):
     a, b = (as_matrix(loop_rows(losses, [*trunk.parameters()])) for losses in (deep, shallow))
     assert_near(linearize(deep).gramian(linearize(shallow)), a @ b.T)
     for other in (linearize(shallow, trunk), linearize(per_sample(nn.Linear(4, 4)(x)))):
-        with pytest.raises(ValueError, match="by the same inputs"):
+        with pytest.raises(ValueError, match="the same inputs"):
             linearize(deep).gramian(other)
 
 

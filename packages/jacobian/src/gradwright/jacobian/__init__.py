@@ -12,6 +12,7 @@ from ._api.gramians import gramian, row_norms
 from ._api.jacobians import backward, jac
 from ._api.linearize import Linearization, linearize
 from ._api.multitask import mtl_backward
+from ._api.projection import project
 from ._api.stored import clear_jacs
 from ._compile import compile
 from ._compute.notices import SlowJacobianWarning
@@ -42,6 +43,7 @@ __all__ = [
     "jac_to_grad",
     "linearize",
     "mtl_backward",
+    "project",
     "row_norms",
     "scalarization",
     "sites",

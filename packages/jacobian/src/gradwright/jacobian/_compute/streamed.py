@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,6 +68,44 @@ class Batches:
         blocks, self.blocks, self.held = self.blocks, {}, 0
         self._seen.clear()
         self._reduce(Jacobian(self._like.m, self._like.inputs, blocks))
+
+
+class _Visit(NamedTuple):
+    """The sink that keeps nothing."""
+
+    visit: Callable[[int, slice, Rows], object]
+    reset: Callable[[], object]
+
+    def begin(self, stream: Stream) -> bool:
+        self.reset()
+        return False
+
+    def add(self, position: int, rows: Rows) -> None:
+        self.visit(position, slice(None), rows)
+
+
+def visit_rows(
+    work: Differentiation,
+    visit: Callable[[int, slice, Rows], object],
+    reset: Callable[[], object],
+    *,
+    whole: bool = False,
+) -> None:
+    """Call `visit(position, which rows, rows)` for each input, as the passes come to it.
+
+    Dense rows come a few at a time, unless they are wanted `whole`. `reset` voids earlier visits.
+    """
+    work.stream(_Visit(visit, reset))
+    if work.fast is None:
+        reset()
+    if whole:
+        for at, rows in work.dense_rows().items():
+            visit(at, slice(None), rows)
+        return
+    for chosen, parts in work.dense_chunks():
+        for at, part in zip(work.remaining, parts, strict=True):
+            if part is not None:
+                visit(at, chosen, DenseRows(part))
 
 
 class StreamedJacobian:

@@ -39,7 +39,7 @@ def copied(blocks: Mapping[int, Rows]) -> dict[int, Rows]:
         if isinstance(block, MixedRows):
             return MixedRows(block.mix, rows(block.terms))
         if isinstance(block, BandedRows):
-            return BandedRows(block.m, [(members, rows(part)) for members, part in block.parts])
+            return BandedRows(block.m, [(own.cpu(), rows(part)) for own, part in block.parts])
         if isinstance(block, FactoredRows):
             return FactoredRows(
                 [replace(p, left=tensor(p.left), right=tensor(p.right)) for p in block.parts]

@@ -182,7 +182,7 @@ def form(*parts: Outer) -> Tensor:
             blocks += matrices(part.left, part.right, None)
         else:
             blocks = _add_looked_up(blocks.contiguous(), part.left, part.right)
-    return _shaped(blocks, first)
+    return shaped(blocks, first)
 
 
 def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
@@ -195,10 +195,11 @@ def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
             torch.matmul(left, right, out=target)
         else:
             target.copy_(matmul(left, right))
-    return _shaped(blocks, first)
+    return shaped(blocks, first)
 
 
-def _shaped(blocks: Tensor, outer: Outer) -> Tensor:
+def shaped(blocks: Tensor, outer: Outer) -> Tensor:
+    """Bring `blocks: [m, G, p, q]` into the shape of rows."""
     m, rows = len(blocks), blocks.flatten(1, 2)
     for kind, argument in outer._steps:
         if kind == "reshape":
