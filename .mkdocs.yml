@@ -37,7 +37,7 @@ plugins:
 
 nav:
   - Overview: index.md
-  - Jacobian: [jacobian.md, linearize.md, aggregators.md, training.md, distributed.md]
+  - Jacobian: [jacobian.md, linearize.md, attribution.md, aggregators.md, training.md, distributed.md]
   - Bridge: [bridge.md, solvers.md, casadi.md]
   - Modules: [modules.md, rules.md]
   - Safe:

@@ -23,10 +23,11 @@ def printed_by(name, tmp_path):
 
 
 @pytest.mark.slow
-def test_flipped_labels(tmp_path):
-    found = printed_by("flipped_labels.py", tmp_path)
-    assert min(found["self-influence"][0], found["loss"][0]) >= 140
-    assert 4 * 16 < found["harm to trusted"][0] < 140  # Chance would find 16.
+def test_retrieval(tmp_path):
+    command = [sys.executable, ROOT / "docs/examples/retrieval.py", tmp_path / "index.pt", "96"]
+    printed = subprocess.check_output(command, text=True)
+    assert min(map(float, re.search("exact scores: (.*)", printed)[1].split())) > 0.9
+    assert torch.load(tmp_path / "index.pt")["rows"].shape == (96, 8192)
 
 
 @pytest.mark.slow
