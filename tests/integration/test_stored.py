@@ -71,6 +71,12 @@ def named_state():
     return aggregator, "dcba"
 
 
+def linearization():
+    model = nn.Sequential(nn.Embedding(9, 30), nn.Linear(30, 30), nn.Tanh(), nn.Linear(30, 1))
+    losses = model(torch.randint(9, (6, 2))).sum((1, 2)) + model[1].weight.square().sum()
+    return jacobian.linearize(losses, model)
+
+
 def casadi_op(kind):
     import casadi as ca
 
@@ -126,6 +132,8 @@ OTHERS = {
     "Conflicts": conflicts,
     "argmin": lambda: bridge.argmin(user.positive_part, user.squared_distance, ineq=user.negated),
     "GradVac, by name": named_state,
+    "Linearization": linearization,
+    "compat UPGrad": jacobian.compat.aggregation.UPGrad,
     "DWA": scalarization.DWA,
     "FAMO": lambda: scalarization.FAMO(4),
     "IMTLL": lambda: scalarization.IMTLL(4),
@@ -145,6 +153,8 @@ def behaviour(thing, matrix):
         return x.grad
     if isinstance(thing, jacobian.Conflicts):
         return thing.gramian, thing.weights, thing.norms, thing.cosines
+    if isinstance(thing, jacobian.Linearization):
+        return thing.gramian(), thing.project(8), thing.vjp(matrix[0])
     matrix = matrix.clone().requires_grad_()
     if isinstance(thing, nn.MultiheadAttention):
         result = thing(matrix, matrix, matrix)[0]
