@@ -236,3 +236,23 @@ def test_a_residual_that_has_changed_since_the_call_raises():
             torch.autograd.grad(x, p, retain_graph=True)
     factor = 2.0
     assert torch.autograd.grad(x, p)[0].item() == 0.5
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_large_equations_do_not_hide_small_ones_from_a_krylov_solve(mode):
+    n = 60
+    matrix = torch.from_numpy(3 * np.eye(n) - np.eye(n, k=1) - np.eye(n, k=-1))
+    units = torch.where(torch.arange(n) < n // 2, 1e12, 1.0).double()
+    rows, columns = (units, 1) if mode == "forward" else (1, units)
+    op = implicit(
+        lambda b: (matrix.inverse() @ torch.from_numpy(b) / columns).numpy(),
+        lambda x, b: rows * (matrix @ (x * columns) - b),
+        linear_solver="krylov",
+    )
+    jacobian = func.jacfwd if mode == "forward" else func.jacrev
+    b = torch.linspace(1, 2, n, dtype=torch.float64)
+    if mode == "forward":
+        slope = jacobian(lambda t: op(t * b))(b[0])
+    else:
+        slope = jacobian(lambda b_: (op(b_) * columns) @ b)(b)
+    assert_close(slope, matrix.inverse() @ b, rtol=1e-5, atol=0)

@@ -258,3 +258,18 @@ def test_the_saddle_point_matrix_of_a_long_chain():
     matrix = scipy.sparse.block_array([[scipy.sparse.eye_array(504), rows.T], [rows, None]])
     b = torch.ones(880, dtype=torch.float64)
     assert_close(matrix @ spsolve(matrix, b).numpy(), b.numpy())
+
+
+def test_a_penalty_row_does_not_hide_that_the_users_solver_stopped_early():
+    matrix = 2 * np.eye(20) - np.eye(20, k=1) - np.eye(20, k=-1)
+    b = torch.ones(20, dtype=torch.float64)
+    matrix[0, 0] = b[0] = 1e30
+
+    def by_cg(A):
+        jacobi = scipy.sparse.diags_array(1 / A.diagonal())
+        return types.SimpleNamespace(
+            solve=lambda b, trans: scipy.sparse.linalg.cg(A, b, M=jacobi)[0]
+        )
+
+    x = spsolve(scipy.sparse.csc_array(matrix), b, solver=by_cg)
+    assert_close(x, torch.linalg.solve(torch.from_numpy(matrix), b))

@@ -124,6 +124,8 @@ def _or_one(sizes: Array) -> Array:
 class KrylovSolver:
     """Solves the batch as one block-diagonal system. A solution counts by its true residual.
 
+    That must also be fairly small with the rows scaled alike, or large ones would hide the others.
+
     With `dense`, it makes that solver and hands over to it once it has spent about as many products
     as forming the matrices takes, or when a solve fails.
     """
@@ -158,6 +160,7 @@ class KrylovSolver:
         self.norms = np.linalg.norm(au, axis=1) / np.linalg.norm(u, axis=1)  # roughly those of A
         self.eps, self.products = eps, {False: product, True: transposed_product}
         self.probe: Array | None = u
+        self.samples, self.row_sizes = {True: [au, av], False: []}, dict[bool, Array]()
         self.methods = [method]
         if method == "krylov":
             # Only the choice of method rests on this test, never the correctness of the result.
@@ -198,6 +201,31 @@ class KrylovSolver:
         self.dense = self.dense or self.make_dense()
         return self.dense.solve(right, transposed)
 
+    def _row_sizes(self, transposed: bool) -> Array:
+        """Return each row's size beside the largest, or ones if they are not far apart."""
+        if transposed not in self.row_sizes:
+            samples, random = self.samples[transposed], np.random.default_rng(1)
+            for count in (2, 12):
+                while len(samples) < count:
+                    samples.append(self.products[transposed](random.standard_normal(self.shape)))
+                sizes = np.nan_to_num(np.abs(samples).mean(0), posinf=0)
+                sizes = _or_one(sizes / _or_one(largest(sizes))[:, None])
+                if not (uneven := some(sizes < 1e-4)).any():
+                    break
+            self.row_sizes[transposed] = np.where(uneven[:, None], sizes, 1)
+            self.samples[transposed] = []
+        return self.row_sizes[transposed]
+
+    def _residuals(self, rest: Array, right: Array, transposed: bool) -> Array:
+        """Return the norms of what is left of right-hand sides of norm 1 or 0."""
+        rest, right, sizes = (
+            rest.reshape(self.shape),
+            right.reshape(self.shape),
+            self._row_sizes(transposed),
+        )
+        plain, scaled, whole = np.linalg.norm([rest, rest / sizes, right / sizes], axis=2)
+        return np.asarray(np.maximum(plain, 1e-4 * scaled / _or_one(whole)))
+
     def _solve(self, right: Array, transposed: bool) -> Array:
         scales = np.linalg.norm(right, axis=1)
         left = (scales > 0) & np.isfinite(scales)
@@ -206,10 +234,13 @@ class KrylovSolver:
         units = np.where(left[:, None], right, 0) / np.where(left, scales, 1)[:, None]
         solution, residuals = np.zeros(self.shape), np.ones(len(right))
         alone = left.sum() > 1 and not self.make_dense  # one example may hold up the others
+        tries = [(method, False) for method in self.methods]
+        if (self._row_sizes(transposed) < 1).any() and not callable(self.methods[0]):
+            tries += [("bicgstab", True), *([] if self.make_dense else [("gmres", True)])]
         for group in (left.copy(), *(np.eye(len(left), dtype=bool) if alone else ())):
-            for method in self.methods:
+            for method, scaled in tries:
                 if (chosen := group & left).any():
-                    found, rest = self._iterate(method, units * chosen[:, None], transposed)
+                    found, rest = self._iterate(method, units * chosen[:, None], transposed, scaled)
                     residuals = np.where(chosen, np.fmin(residuals, rest), residuals)
                     solved = chosen & self._is_small(rest, found)
                     solution[solved], left = found[solved], left & ~solved
@@ -225,9 +256,11 @@ class KrylovSolver:
         with np.errstate(invalid="ignore"):  # NaN must reach the gradient, for a GradScaler
             return np.asarray(solution * scales[:, None])
 
-    def _iterate(self, method: Any, right: Array, transposed: bool) -> tuple[Array, Array]:
+    def _iterate(
+        self, method: Any, right: Array, transposed: bool, scaled: bool
+    ) -> tuple[Array, Array]:
         """Return the solutions for right-hand sides of norm 1 or 0, and their residuals' norms."""
-        from scipy.sparse import linalg
+        from scipy.sparse import diags_array, linalg
 
         def times(flag: bool) -> Product:
             def product(v: Array) -> Array:
@@ -242,7 +275,15 @@ class KrylovSolver:
         matrix = linalg.LinearOperator(shape, times(transposed), times(not transposed), dtype=float)
         inverse = self.preconditioner
         options = {"maxiter": self.max_iterations, "rtol": self.tolerance / np.linalg.norm(b)}
-        options["M"] = inverse.T if inverse is not None and transposed else inverse
+        options["M"] = inverse = inverse.T if inverse is not None and transposed else inverse
+        system = matrix, b
+        if scaled:
+            sizes = self._row_sizes(transposed).ravel()
+            up, down = (linalg.aslinearoperator(diags_array(d)) for d in (1 / sizes, sizes))
+            system, options["M"] = (
+                (up @ matrix, up @ b),
+                None if inverse is None else inverse @ down,
+            )
         if method == "gmres":  # counts restarts, not iterations
             restart = min(_RESTART, self.max_iterations)
             options.update(restart=restart, maxiter=self.max_iterations // restart)
@@ -252,13 +293,13 @@ class KrylovSolver:
             if callable(method):
                 solution = self._by_user(method, matrix, b, transposed)
             else:
-                solution, _ = getattr(linalg, method)(matrix, b, **options)
-            rest = (matrix @ solution - b).reshape(self.shape)
-            return solution.reshape(self.shape), np.linalg.norm(rest, axis=1)
+                solution, _ = getattr(linalg, method)(*system, **options)
+            rest = matrix @ solution - b
+            return solution.reshape(self.shape), self._residuals(rest, b, transposed)
 
     def _by_user(self, solve: Any, matrix: Any, right: Array, transposed: bool) -> Array:
         """Call the user's solver for one example, and again on what it left until that is small."""
-        solution, rest = np.zeros(right.size), right
+        solution, rest, before = np.zeros(right.size), right, np.inf
         for _ in range(_REFINEMENTS):
             size = np.linalg.norm(rest)
             found = solve(matrix, rest / size, transposed)
@@ -270,11 +311,12 @@ class KrylovSolver:
                 )
             solution = solution + size * found.reshape(-1)
             rest = right - matrix @ solution
-            residual = np.linalg.norm(rest)
+            (residual,) = self._residuals(rest, right, transposed)
             if self._is_small(np.array([residual]), solution[None]).all():
                 return np.asarray(solution)
-            if not residual < size / 2:
+            if not residual < before / 2:
                 break
+            before = residual
         raise SolveFailed(
             f"could not be solved with: `linear_solver` left a relative residual of {residual:.1e},"
             f" where {self.tolerance:.1e} is wanted. It must solve with the operator that it is "

@@ -121,7 +121,8 @@ class SparseFactors:
     def _checked_solve(self, right: Array, transposed: bool) -> Array:
         """Call the user's solver, and again on what it left over until that is small."""
         matrix = self.matrix.conj().T if transposed else self.matrix
-        magnitudes = self.magnitudes.T if transposed else self.magnitudes
+        # Each row is judged by its own size, or one with a penalty of 1e30 would hide the others.
+        row_sums = (self.magnitudes.T if transposed else self.magnitudes) @ np.ones(len(right))
         solution, rest, before = np.zeros_like(right), right, np.inf
         for _ in range(_REFINEMENTS):
             if transposed:
@@ -134,8 +135,8 @@ class SparseFactors:
                 )
             solution = solution + found.reshape(right.shape)
             rest = right - matrix @ solution
-            terms = (magnitudes @ np.abs(solution) + np.abs(right)).max(0)
-            errors = np.abs(rest).max(0) / np.where(terms > 0, terms, 1)
+            terms = np.multiply.outer(row_sums, np.abs(solution).max(0)) + np.abs(right)
+            errors = (np.abs(rest) / np.where(terms > 0, terms, 1)).max(0)
             # NaN must reach the gradient, where a GradScaler looks for it.
             error = np.where(np.isfinite(right).all(0), errors, 0).max()
             if error <= _BACKWARD_ERROR:
