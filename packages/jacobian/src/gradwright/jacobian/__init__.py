@@ -17,10 +17,11 @@ from ._api.stored import clear_jacs
 from ._compile import compile
 from ._compute.notices import SlowJacobianWarning
 from ._conflicts import Conflicts
-from ._moved import register_old_names as _register_old_names
+from ._moved import MOVED as _MOVED
 from ._shared import __version__ as __version__
+from ._shared.moved import register_old_names as _register_old_names
 
-_register_old_names()
+_register_old_names(__name__, _MOVED)
 
 __all__ = [
     "Conflicts",
