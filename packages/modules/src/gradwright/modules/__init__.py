@@ -7,6 +7,7 @@ from ._placing.layer import Layer
 from ._rule.base import BackwardModule
 from ._rule.basic import BackwardFunction, BackwardIdentity, BackwardUsingForward
 from ._shared import __version__ as __version__
+from ._shared.moved import register_old_names as _register_old_names
 
 __all__ = [
     "Attachment",
@@ -20,4 +21,4 @@ __all__ = [
     "rules",
 ]
 
-_moved.register_old_names()
+_register_old_names(__name__, _moved.MOVED)
