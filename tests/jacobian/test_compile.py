@@ -260,3 +260,27 @@ def test_bad_options_are_refused_at_once():
         jacobian.compile(torch.sin, mode="fastest")
     with pytest.raises(ValueError, match="not both"):
         jacobian.compile(torch.sin, mode="default", options={})
+
+
+WRITES = {
+    "data": lambda norm, h: norm.running_mean.data.add_(1),
+    "foreach": lambda norm, h: torch._foreach_add_([norm.running_mean], 1.0),
+    "norm": lambda norm, h: norm(h),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_no_counter_shows_keeps_its_place(write):
+    def losses_of(model, x):
+        first, norm, last = model
+        h = first(x)
+        before = (h - norm.running_mean).tanh().sin()
+        WRITES[write](norm, h)
+        return last(before + norm.running_mean).square().sum(1)
+
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2)).double()
+    twin, x = copy.deepcopy(model), torch.randn(5, 3).double()
+    expected = loop_rows(losses_of(twin, x), list(twin.parameters()))
+    losses = jacobian.compile(losses_of, backend="aot_eager")(model, x)
+    assert assert_exact(losses, model.parameters(), expected=expected) <= FAST | {"unused"}
+    assert_close(model.state_dict(), twin.state_dict())

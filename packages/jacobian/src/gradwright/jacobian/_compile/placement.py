@@ -1,7 +1,8 @@
 """Which ops of a traced graph must stay ordinary nodes, judged by the values that Dynamo traced."""
 
 import enum
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from .._graph.ops import OPS
+from .._graph.side_effects import NORMS
 from .._shared import dynamo_private
 from .._shared import torch_private as private
 from .._shared.graph import walk
@@ -16,6 +18,7 @@ from .._shared.nests import leaves
 from .._shared.ops.correct import may_be_wrong
 
 _INDICES = (torch.int32, torch.int64)
+_NOT_IN_PLACE = (operator.and_, operator.or_)
 
 
 class Role(enum.IntEnum):
@@ -107,7 +110,23 @@ def can_be_fused(nodes: Sequence[Node]) -> bool:
     return len(nodes) > 1 or sum(not OPS[name].moves for name in names) > 1
 
 
-def stays_eager(node: Node, roles: Mapping[Node, Role]) -> bool:
+def memory_written(nodes: Iterable[Node]) -> set[int]:
+    """The memory that these ops write to. No counter shows a write to `.data` or by a norm."""
+    found = set()
+    for node in nodes:
+        name = str(getattr(node.target, "__name__", node.target)) if "call" in node.op else ""
+        given: Any = ()
+        if node.target in NORMS:
+            given = node.args[NORMS[node.target]], node.kwargs
+        elif name == "setitem" or (name.endswith("_") and node.target not in _NOT_IN_PLACE):
+            given = node.args[:1]
+        targets = (x for x in leaves(given) if isinstance(x, Node))
+        found |= {private.memory_of(y) for x in targets for y in results(x)}
+        found |= {private.memory_of(y) for y in results(node) if private.version_of(y)}
+    return found
+
+
+def stays_eager(node: Node, roles: Mapping[Node, Role], written: set[int]) -> bool:
     """Whether the op is to run as it would without compiling."""
     if not results(node):
         return False
@@ -116,7 +135,7 @@ def stays_eager(node: Node, roles: Mapping[Node, Role]) -> bool:
     if not isinstance(value_of(node), Tensor) and not is_view(node):  # Pieces return tensors.
         return True
     # A piece may save any tensor that it sees for its backward, so none may be written to later.
-    if any(map(private.version_of, (*operands(node), *results(node)))):
+    if not written.isdisjoint(map(private.memory_of, (*operands(node), *results(node)))):
         return True
     # Losses are stacked, mixed and grouped in ops on vectors. The fast path needs to see how.
     tracked = [x for x in operands(node) if x.requires_grad]

@@ -84,6 +84,7 @@ def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.
     """
     splitter, placeholders = _Splitter(module, pieces), module.graph.find_nodes(op="placeholder")
     roles = dict(zip(placeholders, inputs, strict=True))
+    written = placement.memory_written(module.graph.nodes)
     for node in module.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
             roles.setdefault(node, Role.CONSTANT)
@@ -102,7 +103,7 @@ def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.
                 splitter.eager(node)
                 if placement.value_of(node) is None:
                     splitter.follow_mode(node)
-        elif placement.stays_eager(node, roles):
+        elif placement.stays_eager(node, roles, written):
             if is_needed:
                 splitter.flush()
             splitter.eager(node)
