@@ -1,5 +1,6 @@
 """torch's private names, each behind a plain one."""
 
+import functools
 import inspect
 import sys
 import types
@@ -389,6 +390,15 @@ def in_recomputation() -> bool:
     """Whether a checkpoint is running its region, for the first time or again."""
     hooks = saved_tensor_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def note_selective_caches(refills: dict[int, Callable[[], object]]) -> None:
+    """Add, for each selective checkpoint that is using up its cache, a call that refills it."""
+    for mode in map(core._get_dispatch_stack_at, range(core._len_torch_dispatch_stack())):
+        is_cache = isinstance(mode, torch.utils.checkpoint._CachedTorchDispatchMode)
+        if is_cache and id(mode.storage) not in refills and not mode.allow_cache_entry_mutation:
+            entries = {op: results.copy() for op, results in mode.storage.items()}
+            refills[id(mode.storage)] = functools.partial(mode.storage.update, entries)
 
 
 def in_function_forward() -> bool:

@@ -22,6 +22,7 @@ from .._linalg.rows import DenseRows, Rows
 from .._ownership.analysis import Analysis, Ownership
 from .._ownership.measure import edges_of
 from .._ownership.node_tests import any_failed, tests_for
+from .._shared import torch_private as private
 from . import weights
 from .causes import TALKING_HOOKS, Cause
 from .dense import agree, one_row, row_chunks, stack_chunks
@@ -109,8 +110,11 @@ class Stream:
             return False
         if not graph.native and (len(ownership.groups) > 1 or ownership.shared):
             return False  # `_rest_by_rows` could not make up for a hook that comes to light.
-        cuts, running = ownership.cuts, self.passes.running
-        return all(running.isdisjoint(cuts[at].between) for at in self._pushed)
+        between = {node for at in self._pushed for node in ownership.cuts[at].between}
+        # A push comes after the pass, and would recompute a checkpoint from state that has moved.
+        slots = (slot for node in between for slot in private.saved_slots(graph.node(node)))
+        recomputes = any(map(private.checkpoint_of, slots))
+        return not recomputes and self.passes.running.isdisjoint(between)
 
     def run(self, add: Add, *, free: bool = False) -> None:
         """Hand `add` the rows of each input that has a cut.

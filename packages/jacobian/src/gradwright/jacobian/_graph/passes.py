@@ -254,7 +254,9 @@ class _Pass:
             starts, stops = graph.gradient_edges(e for e, _ in seeds), graph.gradient_edges(ends)
             graph.has_advanced |= self._last
             graph.is_freed |= self._free
-            self._effects = SideEffects(graph, passes.request.wants, undo, rewind=not self._last)
+            self._effects = SideEffects(
+                graph, passes.request.wants, undo, rewind=not self._last, refill=not self._free
+            )
             with self._effects:
                 found = private.run_backward(
                     starts,

@@ -17,7 +17,7 @@ from .hooks import Gradients
 
 _WHOLE_PASSES = (Tensor.backward, torch.autograd.backward)
 # These update their running statistics, the arguments at these positions, without saying so.
-_NORMS: dict[object, slice] = {
+NORMS: dict[object, slice] = {
     **dict.fromkeys([nn.functional.batch_norm, nn.functional.instance_norm], slice(1, 3)),
     **dict.fromkeys([torch.batch_norm, torch.instance_norm, torch.native_batch_norm], slice(3, 5)),
     torch.fused_moving_avg_obs_fake_quant: slice(3, 7),
@@ -29,17 +29,20 @@ class SideEffects(TorchFunctionMode):
 
     It puts back every `.grad` that such code writes, as reversible layers do. That gradient
     bypasses the graph, so it is an error if it is for a tensor that `wanted` accepts. With `rewind`
-    it also puts back the buffers that a checkpoint changes as it runs its region again.
+    it also puts back the buffers that a checkpoint changes as it runs its region again, and with
+    `refill` the results that a selective one uses up.
     """
 
     def __init__(
-        self, graph: Graph, wanted: Callable[[Tensor], bool], undo: Undo, *, rewind: bool
+        self, graph: Graph, wanted: Callable[[Tensor], bool], undo: Undo, rewind: bool, refill: bool
     ) -> None:
         super().__init__()
-        self._graph, self._wanted, self._rewind = graph, wanted, rewind
+        self._graph, self._wanted, self._rewind, self._refill = graph, wanted, rewind, refill
         # Each leaf's `.grad`, and the stand-in and its version. Temporary leaves may die meanwhile.
         self._before: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None, int]] = {}
         self._buffers: dict[int, _Copy] = {}
+        self._bound: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
+        self._refills: dict[int, Callable[[], object]] = {}
         self._culprit = "a hook"
         undo.later(self._put_back)
 
@@ -58,18 +61,30 @@ class SideEffects(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():  # A checkpoint must get the graph that it got before.
             return func(*args, **kwargs)
+        if self._refill:
+            private.note_selective_caches(self._refills)
         if func in _WHOLE_PASSES:
             starts = [args[0]] if isinstance(args[0], Tensor) else args[0]
             starts = [t for t in starts if isinstance(t, Tensor) and t.requires_grad]
             self._set_aside(Graph(starts).leaves())
         elif getattr(func, "__self__", None) is Tensor.grad and args[0].is_leaf:
             self._set_aside(args[:1])
-        elif self._rewind and _may_write(func, kwargs) and private.in_recomputation():
-            state = args[_NORMS[func]] if func in _NORMS else _buffers_of_running_module()
-            for tensor in filter(_can_copy, state):
-                if id(tensor) not in self._buffers:
-                    self._buffers[id(tensor)] = _Copy(tensor)
+        elif self._rewind and private.in_recomputation():
+            buffers = self._running_buffers()
+            if _may_write(func, kwargs):
+                for tensor in filter(_can_copy, args[NORMS[func]] if func in NORMS else buffers):
+                    if id(tensor) not in self._buffers:
+                        self._buffers[id(tensor)] = _Copy(tensor)
         return func(*args, **kwargs)
+
+    def _running_buffers(self) -> list[Tensor]:
+        """Return the buffers that the running modules began with. No op shows an assignment."""
+        buffers: list[Tensor] = []
+        for module in _running_modules():
+            if id(module) not in self._bound:
+                self._bound[id(module)] = module, dict(module.named_buffers(recurse=False))
+            buffers += self._bound[id(module)][1].values()
+        return buffers
 
     def _set_aside(self, leaves: Iterable[Tensor]) -> None:
         if (node := private.running_node()) is not None:
@@ -96,6 +111,14 @@ class SideEffects(TorchFunctionMode):
             _, buffer = self._buffers.popitem()
             self._graph.moved.append(buffer.differs())
             buffer.restore()
+        while self._bound:
+            _, (module, buffers) = self._bound.popitem()
+            for name, tensor in buffers.items():
+                if getattr(module, name, None) is not tensor:
+                    self._graph.moved.append(torch.tensor(True, device="cpu"))
+                    setattr(module, name, tensor)
+        while self._refills:
+            self._refills.popitem()[1]()
         return written
 
     def __exit__(self, *error: Any) -> None:
@@ -112,19 +135,18 @@ class SideEffects(TorchFunctionMode):
 
 def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
     name = getattr(func, "__name__", "")
-    is_in_place = name.endswith("_") and (not name.endswith("__") or name == "__setitem__")
-    return is_in_place or "out" in kwargs or func in _NORMS
+    is_in_place = name.endswith("_") and (not name.endswith("__") or name.startswith("__set"))
+    return is_in_place or "out" in kwargs or func in NORMS
 
 
-def _buffers_of_running_module() -> Iterable[Tensor]:
-    """Return the buffers of the innermost module that has a method on the stack."""
+def _running_modules() -> list[nn.Module]:
+    """Return the modules that the innermost function with any has in its variables."""
     frame = inspect.currentframe()
-    while frame is not None:
-        is_method = frame.f_code.co_varnames[:1] == ("self",)
-        if is_method and isinstance(owner := frame.f_locals.get("self"), nn.Module):
-            return owner.buffers(recurse=False)
+    while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+        if modules := [x for x in frame.f_locals.values() if issubclass(type(x), nn.Module)]:
+            return modules
         frame = frame.f_back
-    return ()
+    return []
 
 
 def _can_copy(value: object) -> TypeGuard[Tensor]:
@@ -144,12 +166,19 @@ class _Copy:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self._values = tensor, tensor.detach().clone()
-        self._version = private.version_of(tensor)
+        self._memory, self._version = tensor.data, private.version_of(tensor)
+
+    def _is_rebound(self) -> bool:
+        return not private.share_memory(self.tensor, self._memory)
 
     def differs(self) -> Tensor:
+        if self._is_rebound():
+            return torch.tensor(True, device="cpu")
         return ~self._values.isclose(self.tensor.detach(), 0, 0, equal_nan=True).all()
 
     def restore(self) -> None:
+        if self._is_rebound():
+            self.tensor.data = self._memory
         self.tensor.data.copy_(self._values)
         private.set_version(self.tensor, self._version)
 
