@@ -171,3 +171,17 @@ def test_an_event_whose_derivative_is_right():
     ode = {"x": y, "p": p, "ode": p, "zero": 1 - y}
     op = from_casadi(ca.integrator("F", "cvodes", ode, 0, 1, {"transition": reset}))
     assert jacobian(lambda p: op(x0=0.0, p=p)[0], leaf(1.5)).item() == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.parametrize("n", [1, 8])
+@pytest.mark.parametrize(("unit", "seed"), [(1e9, 1.0), (1.0, 1e-10)])
+def test_sensitivities_below_the_integrators_abstol(n, unit, seed):
+    x, p = ca.SX.sym("x"), ca.SX.sym("p", n)
+    equations = {"x": x, "p": p, "ode": ca.sum1(p) / (n * unit) - x}
+    op = from_casadi(ca.integrator("F", "cvodes", equations, 0, 1))
+    final = lambda p: op(x0=1.0, p=p)[0].sum()  # noqa: E731
+    at_rest, slope = leaf([unit] * n), seed * (1 - np.exp(-1)) / unit
+    tangent = func.jvp(final, (at_rest,), (torch.full_like(at_rest, seed),))[1]
+    assert tangent.item() == pytest.approx(slope, rel=1e-4, abs=0)
+    (gradient,) = grad(seed * final(at_rest), at_rest)
+    assert gradient.tolist() == pytest.approx([slope / n] * n, rel=1e-4, abs=0)

@@ -126,18 +126,37 @@ class _CheckedCall(RuleCall):
             returned = self.adjoint(cotangents, outputs, *inputs)
         found = [g if flag else None for g, flag in zip(returned, wanted, strict=True)]
         # Each input gets the same weight in the test, whatever its units.
-        norms = [float(g.norm()) if g is not None else 0 for g in found]
+        sizes = [_unit(t) for t in inputs]
+        pairs = zip(found, sizes, strict=True)
+        norms = [0 if g is None else float((g * size).norm()) for g, size in pairs]
         unit = min(filter(None, norms), default=0)
         direction = [
-            g
-            if g is None
-            else torch.from_numpy(random.standard_normal(g.shape)) * (unit / norm if norm else 1)
-            for g, norm in zip(found, norms, strict=True)
+            torch.from_numpy(random.standard_normal(size.shape))
+            * size
+            * (unit / norm if norm else 1)
+            if flag
+            else None
+            for flag, size, norm in zip(wanted, sizes, norms, strict=True)
         ]
         miss = inner(cotangents, super().jvp(state, inputs, outputs, direction)) - inner(
             found, direction
         )
         return found if abs(miss) <= self.adjoint.tolerance * unit else None
+
+
+def _unit(t: Tensor) -> Tensor:
+    return t.detach().abs().nan_to_num(1, 1).clamp(min=1)
+
+
+def _scale_of(seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    """Return how small each example's seeds are, beside the inputs or else beside 1.
+
+    An integrator applies `abstol` to its sensitivities too, and so does not resolve small ones.
+    """
+    sizes = [seed.detach().abs() for seed in seeds]
+    sizes = [size / _unit(t) for size, t in zip(sizes, inputs, strict=True)] if inputs else sizes
+    scale = torch.cat([size.flatten(-2) for size in sizes], -1).amax(-1)[..., None, None]
+    return scale.where((scale > 0) & (scale < 1), 1)
 
 
 def _array(tensor: Tensor) -> Array:
@@ -244,6 +263,7 @@ class _Sensitivity(Op):
     def __init__(self, function: Any, reverse: bool, outputs_at: slice | None) -> None:
         self.__name__ = function.name()
         self.function, self.reverse, self.outputs_at = function, reverse, outputs_at
+        self.is_adaptive = kinds.holds(function, kinds.has_inexact_adjoint)
 
     @functools.cached_property
     def op(self) -> Any:
@@ -257,7 +277,12 @@ class _Sensitivity(Op):
         return float(np.clip(100 * max(tolerances, default=1e-8), 1e-10, 1e-3))
 
     def __call__(self, seeds: Any, outputs: Any, /, *inputs: Tensor) -> Any:
-        results = self.op(*inputs, *outputs, *seeds)
+        if self.is_adaptive:
+            scale = _scale_of(seeds, [] if self.reverse else inputs)
+            found = self.op(*inputs, *outputs, *[seed / scale for seed in seeds])
+            results = tuple(t * scale for t in found)
+        else:
+            results = self.op(*inputs, *outputs, *seeds)
         if self.outputs_at is None or not self.reverse:
             return results
         # An example that the loss leaves out must not send 0·∞ to a gradient that others share.
