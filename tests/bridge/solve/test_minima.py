@@ -1,6 +1,7 @@
 """What `argmin` takes for a minimum of the stated problem, small or large."""
 
 import gc
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -160,3 +161,24 @@ def test_a_failed_example_leaves_nothing_to_the_cycle_collector():
         assert not any(reference() is not None for reference in kept)
     finally:
         gc.enable()
+
+
+def test_a_large_network_with_a_redundant_balance_stays_sparse():
+    n = 1500  # a ring, whose balances add up to zero
+
+    def flows(costs, supply):
+        through = supply.cumsum()
+        return through - costs @ through / costs.sum()
+
+    op = argmin(flows, lambda f, costs, _: costs @ f.square(), eq=lambda f, _, s: f - f.roll(1) - s)
+    costs = torch.linspace(1, 2, n, dtype=torch.float64, requires_grad=True)
+    supply = torch.arange(n, dtype=torch.float64).sin()
+    supply -= supply.mean()
+    tracemalloc.start()
+    try:
+        (found,) = grad(op(costs, supply)[0], costs)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert_close(found, grad(-costs @ supply.cumsum(0) / costs.sum(), costs)[0])
+    assert peak < 8 * n * n

@@ -21,7 +21,7 @@ import numpy as np
 
 from .._data.arrays import Array
 from .failure import ExampleError
-from .kkt import EPS, Kkt, curves_upwards, fit_rows
+from .kkt import EPS, Kkt, cancelling_weights, curves_upwards, fit_rows
 from .matrices import Matrices
 from .system import largest, some
 
@@ -202,16 +202,26 @@ def _independent(model: Model, working: Array) -> Array:
     """Drop one example's rows that others imply, keeping equalities first and then the nearest."""
     rows = np.flatnonzero(working)
     rows = rows[np.lexsort((_distances(model)[0][0, rows], ~model.equal[0, rows]))]
-    j = model.jacobian
-    gradients = j.values[0, rows] if j.pattern is None else j.blocks[rows].toarray()
-    basis, kept, rank = np.zeros(gradients.shape), np.zeros_like(working), 0
-    for row, gradient in zip(rows, gradients, strict=True):
-        rest = gradient
+    j, kept = model.jacobian, np.zeros_like(working)
+    if j.pattern is None:
+        gradients = j.values[0, rows]
+        kept[rows] = _first_basis(gradients / (np.linalg.norm(gradients, axis=1)[:, None] + 1e-300))
+    else:  # the rows to drop are the last that take part in each way of cancelling
+        kept[rows] = ~_first_basis(cancelling_weights(j.blocks[rows])[::-1])[::-1]
+    return kept
+
+
+def _first_basis(vectors: Array) -> Array:
+    """Tell which vectors, of length at most 1, are no combination of those before them."""
+    basis, is_new, rank = np.zeros(vectors.shape), np.zeros(len(vectors), bool), 0
+    for i, rest in enumerate(vectors):
+        if rank == vectors.shape[1]:
+            break
         for _ in range(2):  # one pass of Gram-Schmidt leaves too much rounding
             rest = rest - (basis[:rank] @ rest) @ basis[:rank]
-        if (norm := np.linalg.norm(rest)) > 1e-6 * np.linalg.norm(gradient):
-            basis[rank], kept[row], rank = rest / norm, True, rank + 1
-    return kept
+        if (norm := np.linalg.norm(rest)) > 1e-6:
+            basis[rank], is_new[i], rank = rest / norm, True, rank + 1
+    return is_new
 
 
 def _factors(model: Model, working: Array, known: Kkt | None) -> Kkt:

@@ -128,6 +128,25 @@ def fit_rows(
     return found
 
 
+def cancelling_weights(rows: Any) -> Array:
+    """Return a basis, as columns, of the w with Jᵀw = 0, for sparse rows scaled to length 1."""
+    from scipy import sparse
+    from scipy.sparse import linalg
+
+    (m, n), ridge, count = rows.shape, 1e-13, 4
+    j = sparse.diags_array(1 / (linalg.norm(rows, axis=1) + 1e-300)) @ rows
+    blocks = [[sparse.eye_array(n), j.T], [j, -ridge * sparse.eye_array(m)]]
+    factors = linalg.splu(sparse.block_array(blocks, format="csc"))
+    while True:
+        weights = np.random.default_rng(0).standard_normal((m, count))
+        for _ in range(4):  # ridge · (JJᵀ + ridge)⁻¹ keeps those, and shrinks all others
+            weights = factors.solve(np.pad(-ridge * weights, ((n, 0), (0, 0))))[n:]
+        basis, sizes, _ = np.linalg.svd(weights, full_matrices=False)
+        if (rank := np.count_nonzero(sizes > 1e-3)) < count - 2:
+            return basis[:, :rank]
+        count = min(4 * count, m + 3)
+
+
 def curves_upwards(hessian: Matrices, jacobian: Matrices, rows: Array, curvature: Array) -> Array:
     """Tell whether H has no negative curvature along the directions that `rows` leave free.
 
