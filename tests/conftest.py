@@ -91,3 +91,18 @@ def _no_mode_left_behind():
         torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
     ]
     assert not left
+
+
+@pytest.fixture
+def exact_weight_norm():
+    """CUDA's fused weight norm takes its root in float32, even in float64, which is too coarse for
+    finite differences. This replaces that forward kernel. The node and its backward stay torch's.
+    """
+
+    def kernel(v, g, dim=0):
+        norms = torch.norm_except_dim(v, 2, dim).reshape(g.shape)
+        return v * (g / norms), norms.to(torch.promote_types(v.dtype, torch.float32))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_weight_norm_interface", kernel, "CUDA")
+        yield

@@ -90,15 +90,25 @@ class Fsdp2:
             if group.gradient_divide_factor is not None or group._all_reduce_hook is not None:
                 return "`set_gradient_divide_factor` or `set_all_reduce_hook`"
             for param in group.fsdp_params:
-                if (mesh := param.sharded_param.device_mesh).ndim != 1:
-                    return "a mesh of several dimensions, as for HSDP or tensor parallelism"
-                if not param.sharded_param.placements[0].is_shard():
+                mesh = param.sharded_param.device_mesh
+                if mesh.size() // mesh.size(-1) != self.replicas():
+                    return "meshes of different shapes"
+                if param.is_dtensor:
+                    return "tensor parallelism"
+                if param.offload_to_cpu:
+                    return "`CPUOffloadPolicy`"
+                if not param.sharded_param.placements[-1].is_shard():
                     return "`replicate`, or other parameters that are not sharded"
                 if accumulation_hooks(param.sharded_param):
                     return "post-accumulate-grad hooks, which would run for each objective"
-            if sorted(members := mesh.mesh.tolist()) != sorted(ranks):
+            if sorted(members := mesh.mesh.flatten().tolist()) != sorted(ranks):
                 return f"a `group` of the ranks {ranks}, when its mesh has {members}"
         return None
+
+    def replicas(self) -> int:
+        """How many ranks hold each shard: more than one with HSDP."""
+        mesh = self.groups[0].fsdp_params[0].sharded_param.device_mesh
+        return int(mesh.size() // mesh.size(-1))
 
     def has_unreduced_gradients(self) -> bool:
         """Tell whether a gradient still waits, whole, for FSDP2 to average it."""
@@ -118,10 +128,24 @@ class Fsdp2:
         group.unshard()
         group.wait_for_unshard()
 
+    def enter_backward(self, group: Any) -> None:
+        """If the group is not gathered, do what a gradient of its module's output would."""
+        if not group.is_unsharded:
+            next(s for s in self._states if group in self._groups_of(s))._pre_backward(None)
+            self.gather(group)
+
+    @staticmethod
+    def keep_gathered(groups: Iterable[Any], undo: Undo) -> None:
+        """Keep these groups gathered, from their backward until `undo` ends."""
+        for group in groups:
+            if group.reshard_after_backward:
+                undo.later(group.reshard)
+                undo.set(group, "reshard_after_backward", False)
+
     @contextlib.contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def set_aside(self, others: Iterable[Tensor]) -> Iterator[None]:
         """Start without gradients and reduce in every pass. Afterwards all is as it was."""
-        settings: list[tuple[Any, str, object]] = []
+        settings: list[tuple[Any, str, object]] = [(tensor, "grad", None) for tensor in others]
         settings += [(state._state_ctx, "is_last_backward", True) for state in self._states]
         for group in self.groups:
             settings += [(group, "reduce_grads", True), (group, "all_reduce_grads", True)]
@@ -151,9 +175,17 @@ class Fsdp2:
 
     @contextlib.contextmanager
     def announcing(
-        self, gathering: Callable[[Any], None], reducing: Callable[[Any], None]
+        self,
+        entering: Callable[[Any], None],
+        gathering: Callable[[Any], None],
+        reducing: Callable[[Any], None],
     ) -> Iterator[None]:
-        """Call these with a group before it gathers its parameters, or reduces their gradients."""
+        """Call these with a group before its backward, its all-gather and its reduction."""
+
+        def pre_backward(group: Any, *args: Any) -> None:
+            if group._training_state.name != "PRE_BACKWARD":
+                entering(group)
+            type(group).pre_backward(group, *args)
 
         def unshard(group: Any, *args: Any, **kwargs: Any) -> None:
             if not group.is_unsharded and group._all_gather_result is None:
@@ -166,7 +198,7 @@ class Fsdp2:
 
         with contextlib.ExitStack() as undo:
             for group in self.groups:
-                for method in (unshard, post_backward):
+                for method in (pre_backward, unshard, post_backward):
                     undo.callback(vars(group).pop, method.__name__, None)
                     setattr(group, method.__name__, functools.partial(method, group))
             yield

@@ -4,7 +4,7 @@ import gc
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .undo import Undo
 
 # A node, and which of its forward op's results is meant.
 Edge = tuple[Node, int]
+Instance = TypeVar("Instance")
 
 # torch frees a chain of nodes by recursion. These many, in nodes, fit on any thread's stack.
 _LONGEST_CHAIN = 250
@@ -113,18 +114,23 @@ def op_name(node: Node | str) -> str:
     return name.removesuffix("Backward")
 
 
+def live_instances(kind: type[Instance]) -> list[Instance]:
+    """Search the garbage collector, which takes tens of milliseconds."""
+    classes = [kind]
+    for known in classes:
+        classes += type.__subclasses__(known)
+    live = gc.get_referrers(*classes)  # An instance refers to its class.
+    return [instance for instance in live if issubclass(type(instance), kind)]
+
+
 def keep_grads(undo: Undo, select: Callable[[Tensor], object]) -> list[Tensor]:
     """Have `undo` put back the `.grad` of each live tensor that `select` accepts; return those.
 
     Every pass adds to the `.grad` of a tensor that called `retain_grad`, and no node leads back to
-    that tensor. So this searches the garbage collector, which takes tens of milliseconds.
+    that tensor. So this searches the garbage collector.
     """
-    classes = [Tensor]
-    for known in classes:
-        classes += known.__subclasses__()
     with without_overrides():
-        live = gc.get_referrers(*classes)  # An instance refers to its class.
-        tensors = [t for t in live if issubclass(type(t), Tensor) and select(t)]
+        tensors = list(filter(select, live_instances(Tensor)))
         before = [(tensor, tensor.grad) for tensor in tensors]
         undo.later(_put_back, before)
         for tensor, grad in before:

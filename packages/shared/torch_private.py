@@ -46,9 +46,9 @@ def saved(node: Node, *names: str, default: Any = _REQUIRED) -> Any:
 
 def _signed(value: Any) -> Any:
     """Nodes report a negative dimension as an unsigned 64-bit integer."""
-    if isinstance(value, tuple | list):
-        return tuple(map(_signed, value))
-    return value - 2**64 if isinstance(value, int) and value >= 2**63 else value
+    if (kind := type(value)) is int:
+        return value - 2**64 if value >= 2**63 else value
+    return tuple(map(_signed, value)) if kind is tuple or kind is list else value
 
 
 @lru_cache(maxsize=1024)
@@ -87,6 +87,10 @@ next_sequence_number: Callable[[], int] = core._autograd._get_sequence_nr
 def function_of(node: Node) -> Any:
     """The `autograd.Function` whose node this is; None for any other node."""
     return getattr(node, "_forward_cls", None)
+
+
+def is_torchs_function(node: Node) -> bool:
+    return getattr(function_of(node), "__module__", "").startswith("torch.")
 
 
 def original_function(node: Node) -> Any:
@@ -212,10 +216,12 @@ def run_backward(
     *,
     keep_graph: bool = True,
     create_graph: bool = False,
+    accumulate: bool = False,
     silent: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """`autograd.grad` with `allow_unused`, which touches no seed and pops no function mode.
 
+    With `accumulate`, it is `autograd.backward` with `inputs`.
     With `silent`, torch's C++ code gives no warning, and the filters stay as they are: Python drops
     what is raised in a module without a name.
     """
@@ -225,7 +231,7 @@ def run_backward(
     if silent:
         run = types.FunctionType(run.__code__, {**run.__globals__, "__name__": None})
     edges = tuple(starts), tuple(seeds), keep_graph, create_graph, tuple(ends)
-    return run(*edges, True, accumulate_grad=False)
+    return run(*edges, True, accumulate_grad=accumulate) or (None,) * len(ends)
 
 
 def backward_will_reach(node: object) -> bool:
@@ -295,27 +301,45 @@ class _NeverEmptied(dict[Any, Any]):
             super().__setitem__(key, handle)
 
 
-class Rereading:
-    """Within this context, what `node` has saved in a checkpoint can be read any number of times.
+def checkpointed_slots(node: Node) -> list[Any]:
+    """The slots whose tensors a checkpoint recomputes. It is quick to say that there are none."""
+    node_type: type = type(node)
+    try:
+        for name in _slot_names(node_type):
+            found = getattr(node, name)
+            if type(found) is tuple or (found is not None and found.unpack_hook):
+                return [slot for slot in saved_slots(node) if checkpoint_of(slot)]
+    except RuntimeError:  # A backward pass has freed it.
+        pass
+    return []
+
+
+def resident_tensors(node: Node) -> Iterator[Tensor]:
+    """What `node` has saved and not offloaded. Call it within `rereading`."""
+    for slot in saved_slots(node):
+        value = slot.unpack_hook(slot.data) if checkpoint_of(slot) else slot.data
+        if isinstance(value, Tensor):
+            yield value
+
+
+@contextmanager
+def rereading(slots: Sequence[Any], *, done: bool) -> Iterator[None]:
+    """Within this context, a node's `checkpointed_slots` can be read any number of times.
 
     Entering recomputes the region if need be. Afterwards the node can still run once, unless its
     tensors are to be let go because it is `done`.
     """
-
-    def __init__(self, node: Node, done: bool = False) -> None:
-        self._slots, self._done = [slot for slot in saved_slots(node) if checkpoint_of(slot)], done
-
-    def __enter__(self) -> None:
-        for slot in self._slots:
+    try:
+        for slot in slots:
             slot.data.handles = _NeverEmptied(slot.data.handles)
-        if self._slots:
-            self._slots[0].unpack_hook(self._slots[0].data)
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        for slot in self._slots:
+        for slot in slots[:1]:
+            slot.unpack_hook(slot.data)
+        yield
+    finally:
+        for slot in slots:
             slot.data.handles = dict(slot.data.handles)
-            if self._done and kind is None:
-                slot.unpack_hook(slot.data)
+    for slot in slots if done else ():
+        slot.unpack_hook(slot.data)
 
 
 def saved_tensor_hooks() -> Any:
@@ -419,11 +443,11 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 
 def tensor_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._backward_hooks or {}).values())
+    return list(hooks.values()) if (hooks := tensor._backward_hooks) else []
 
 
 def accumulation_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
-    return list((tensor._post_accumulate_grad_hooks or {}).values())
+    return list(hooks.values()) if (hooks := tensor._post_accumulate_grad_hooks) else []
 
 
 def without_subclass(tensor: Tensor) -> Tensor:
@@ -610,6 +634,9 @@ def add_legacy_batch(tensor: Tensor, level: int) -> Tensor:
 
 # Kernels
 
+# Copies each of the second tensors into each of the first, in one call.
+copy_each: Callable[..., object] = torch._foreach_copy_
+
 
 def has_kernel(op: str, device: torch.device) -> bool:
     key = core._dispatch_key_for_device(device.type)
@@ -677,6 +704,7 @@ def parametrization_cache() -> dict[Any, Any]:
 
 # Compiling and tracing
 
+_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 jit_tracing_state: Callable[[], object] = core._get_tracing_state
@@ -761,6 +789,7 @@ without_autocast: Callable[[], AbstractContextManager[Any]] = core._DisableAutoc
 # Contexts in which no `__torch_function__` runs, and in which only that of a mode does.
 without_overrides: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunction
 without_subclasses: Callable[[], AbstractContextManager[Any]] = core.DisableTorchFunctionSubclass
+without_dispatch_modes: Callable[[], AbstractContextManager[Any]] = core._DisableTorchDispatch
 function_mode_count: Callable[[], int] = core._len_torch_function_stack
 dispatch_mode_count: Callable[[], int] = core._len_torch_dispatch_stack
 
@@ -801,14 +830,13 @@ def set_function_modes(modes: Sequence[Any]) -> None:
         core._push_on_torch_function_stack(mode)
 
 
-class mode_set_aside:
-    """Within this context the innermost `TorchFunctionMode` is off."""
-
-    def __enter__(self) -> None:
-        self._mode = core._pop_torch_function_stack()
-
-    def __exit__(self, *_: object) -> None:
-        core._push_on_torch_function_stack(self._mode)
+def without_last_mode(function: Callable[..., _Result], *args: Any) -> _Result:
+    """Call `function` with the innermost `TorchFunctionMode` off."""
+    mode = core._pop_torch_function_stack()
+    try:
+        return function(*args)
+    finally:
+        core._push_on_torch_function_stack(mode)
 
 
 def restore_default_device() -> None:

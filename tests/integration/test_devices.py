@@ -72,4 +72,4 @@ def test_the_host_does_not_wait_once_for_each_tensor(subtests):
                 step(model, x)
             counts.append(len(stand_in.reads))
         with subtests.test(name):
-            assert counts[0] == counts[1] <= 8
+            assert counts[0] == counts[1] <= (1 if name in ("proved", "row_norms") else 8)

@@ -80,6 +80,17 @@ class Opaque(torch.autograd.Function):
         return cotangent
 
 
+class Apply(torch.nn.Module):
+    """A function as a layer."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
 def per_sample(hidden):
     return hidden.reshape(len(hidden), -1).tanh().square().sum(1)
 

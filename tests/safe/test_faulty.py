@@ -66,6 +66,7 @@ def case(name, device="cpu"):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.real_device
+@pytest.mark.usefixtures("exact_weight_norm")
 def test_corrected_ops_are_right_at_every_order(name, device):
     assert first_wrong_order(*case(name, device), 4, safe_gradients) is None
 

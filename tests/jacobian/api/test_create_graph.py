@@ -91,6 +91,7 @@ def test_every_function(function):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("checkpointed", [False, True])
+@pytest.mark.usefixtures("exact_weight_norm")
 def test_layers(name, checkpointed):
     first, layer, x = nn.Linear(3, 4), LAYERS[name](), torch.randn(3, 3)
     params = [*first.parameters(), *(layer.parameters() if isinstance(layer, nn.Module) else ())]

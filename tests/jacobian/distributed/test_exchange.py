@@ -14,11 +14,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from gradwright import jacobian
 from gradwright.jacobian import aggregate_backward, aggregation, jac_to_grad, mtl_backward
 from gradwright.jacobian._api.gramians import problem
+from gradwright.jacobian._compute import streamed
 from gradwright.jacobian._compute.core import Differentiation
 from gradwright.jacobian._distributed import exchange
 from gradwright.jacobian._distributed.columns import Columns
 from gradwright.jacobian._distributed.ranks import Declaration, Ranks
-from gradwright.jacobian._graph.graph import Graph
 from gradwright.jacobian._graph.passes import differentiating
 from gradwright.jacobian._linalg import outer
 from gradwright.jacobian._linalg.matrix import Jacobian
@@ -105,14 +105,15 @@ def payloads():
     def spy(name, at):
         real = getattr(dist, name)
         return lambda *args, **options: (
-            sent.append((name, args[at].nbytes)) or real(*args, **options)
+            sent.append((name, args[at].nbytes, args[at].is_floating_point()))
+            or real(*args, **options)
         )
 
     with mock.patch.multiple(
         dist, all_to_all_single=spy("all_to_all_single", 1), all_reduce=spy("all_reduce", 0)
     ):
         yield sent
-    sent[:] = [entry for entry in sent if entry != ("all_reduce", 24)]
+    sent[:] = [(name, size) for name, size, is_data in sent if is_data]
 
 
 @modes
@@ -172,6 +173,52 @@ def test_no_allocation_can_fail_on_one_rank_alone(job, aggregator):
                 jacobian.clear_jacs(model)
 
 
+@on_every_rank
+def test_the_ranks_agree_as_often_for_many_buckets_as_for_one(job):
+    model, batch, counts = network(), batches([3] * job.size)[job.rank], []
+    for size in (2**24, 256):
+        with (
+            mock.patch.object(exchange, "BUCKET_BYTES", size),
+            mock.patch.object(Ranks, "meet", autospec=True, side_effect=Ranks.meet) as meet,
+        ):
+            aggregate_backward(losses_of(model, batch, "sharded"), UPGrad(), **world("sharded"))
+        counts.append(meet.call_count)
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("aggregator", [UPGrad(), ClippedMean(0.5)], ids=repr)
+@pytest.mark.parametrize("hooked", [False, True])
+@modes
+@on_every_rank
+def test_ranks_that_cannot_keep_their_rows_trade_them_during_the_pass(
+    job, rows, aggregator, hooked
+):
+    model, data = network(), batches([4] * job.size)
+    matrix = whole_jacobian(model, data, rows)
+    if hooked and job.rank == 1:  # It changes nothing, but refutes the pass that it is found in.
+        model[0].register_forward_hook(lambda _, x, y: y.register_hook(torch.clone) and None)
+    losses = losses_of(model, data[job.rank], rows)
+    with mock.patch.object(streamed, "piece_size", return_value=0):
+        aggregate_backward(losses, aggregator, max_memory=0 if job.rank else None, **world(rows))
+    assert_near(flat_grads(model.parameters()), aggregator(matrix), 1e-9)
+
+
+@both_sizes
+@on_every_rank
+def test_equal_parameters_are_matched_by_their_place_in_a_module_or_refused(job):
+    norms, data = nn.ModuleList(nn.LayerNorm(3) for _ in range(2)), torch.randn(job.size, 5, 3)
+
+    def losses(first, second):
+        return second(first(data[job.rank]).sin()).square().mean(0)
+
+    with refused(job, norms, "the default `inputs`"):
+        aggregate_backward(losses(*norms[:: 1 if job.rank else -1]), Mean(), **world("shared"))
+    aggregate_backward(losses(*norms), Mean(), **world("shared"))
+    loose = [nn.Parameter(torch.zeros(3)).add for _ in range(2)]
+    with pytest.raises((ValueError, RuntimeError), match=r"equal values.*Pass `inputs`"):
+        aggregate_backward(losses(*loose), Mean(), **world("shared"))
+
+
 def test_messages_go_to_the_groups_device_or_else_the_models():
     class Group:
         bound_device_id = None
@@ -189,9 +236,9 @@ def test_messages_go_to_the_groups_device_or_else_the_models():
 
 def test_default_inputs_are_compared_for_one_wait():
     model, fetch = network(), torch.Tensor.cpu
-    graph, fetched = Graph([model(torch.randn(4))]), []
+    fetched = []
     with mock.patch.object(torch.Tensor, "cpu", lambda x: fetched.append(x) or fetch(x)):
-        Declaration().describe_found("inputs", list(model.parameters()), graph, None)
+        Declaration().describe_found("inputs", list(model.parameters()), None)
     assert len(fetched) == 1
 
 

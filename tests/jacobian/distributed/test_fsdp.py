@@ -1,15 +1,19 @@
 """Under FSDP2 the shards of `.grad` are those of one process on all the data."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian
 from gradwright.jacobian import aggregate_backward, aggregation, weighted_loss
 from gradwright.jacobian.aggregation import ClippedMean, Mean, UPGrad
+from tests.costs import relative_costs
 from tests.jacobian.distributed.common import (
     batches,
     both_sizes,
@@ -22,7 +26,7 @@ from tests.jacobian.distributed.common import (
 )
 from tests.jacobian.distributed.job import on_every_rank
 from tests.jacobian.distributed.test_exchange import Tasks, labels
-from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
+from tests.jacobian.reference import Apply, Opaque, as_matrix, assert_near, flat_grads, loop_rows
 
 fsdp = pytest.importorskip("torch.distributed.fsdp")
 
@@ -245,8 +249,6 @@ def test_other_combinations_are_refused_by_name(job):
     usual = {"losses": output.square().mean(0), "aggregator": Mean(), **world("shared")}
     for change in [
         {"aggregator": aggregation.TrimmedMean(1)},
-        {"aggregator": UPGrad(), "rows": "sharded"},
-        {"report": print, "rows": "sharded"},
         {"at": output},
         {"losses": gain * output.mean(0)},
         {"losses": output.mean(0) + params[0].full_tensor().sum()},
@@ -257,9 +259,163 @@ def test_other_combinations_are_refused_by_name(job):
     for call in (jacobian.backward, jacobian.gramian):
         with refused(job, model, "FSDP2"):
             call(output)
-    hybrid = network()
-    shard(
-        hybrid, [], mesh=dist.init_device_mesh("cpu", (3, 1), mesh_dim_names=("copies", "shards"))
+    offloaded = network()
+    shard(offloaded, [], offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False))
+    with refused(job, offloaded, "CPUOffloadPolicy"):
+        aggregate_backward(offloaded(torch.randn(4)), Mean(), **world("shared"))
+
+
+class Block(nn.Sequential):
+    def __init__(self, width, *middle):
+        super().__init__(nn.LayerNorm(width), nn.Linear(width, width), *middle, nn.Tanh())
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+class Stack(nn.Module):
+    """Token and position embeddings, blocks that may be checkpointed, and a tied head."""
+
+    def __init__(self, depth=3, width=8, middle=tuple, checkpointed=False):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(11, width), nn.Parameter(torch.randn(64, width))
+        self.blocks = nn.ModuleList(Block(width, *middle()) for _ in range(depth))
+        self.checkpointed = checkpointed
+
+    def forward(self, tokens):
+        x = self.tokens(tokens) + self.places[: tokens.shape[1]].sin()
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False) if self.checkpointed else block(x)
+        return (x @ self.tokens.weight.T).logsumexp(2).mean(1)
+
+
+@contextlib.contextmanager
+def counting_calls(owner, name):
+    with mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)) as calls:
+        yield calls
+
+
+OBJECTIVES = {
+    "samples": ("sharded", lambda each: each),
+    "groups": ("shared", lambda each: each.view(-1, 2).mean(0)),
+    "mixes": (
+        "shared",
+        lambda each: (torch.arange(12.0).view(3, 4).cos() * each.view(-1, 4)[:, None]).mean((0, 2)),
+    ),
+}
+
+
+@ways
+@pytest.mark.parametrize("objectives", OBJECTIVES)
+@pytest.mark.parametrize(
+    ("job", "mesh", "checkpointed"),
+    [(2, (2,), False), (2, (2,), True), (4, (4,), False), (4, (2, 2), True)],
+    indirect=["job"],
+)
+@on_every_rank
+def test_factors_serve_in_two_passes(job, way, objectives, mesh, checkpointed):
+    twin, seen = copy.deepcopy(model := Stack(checkpointed=checkpointed)), []
+    mesh = dist.init_device_mesh("cpu", mesh, mesh_dim_names=("copies", "shards")[-len(mesh) :])
+    params, (rows, losses_from) = shard(model, model.blocks, mesh=mesh), OBJECTIVES[objectives]
+    for _ in range(2):
+        tokens = torch.randint(11, (job.size, 4, 5))
+        matrix = as_matrix(loop_rows(losses_from(twin(tokens.flatten(0, 1))), [*twin.parameters()]))
+        model.zero_grad()
+        with counting_calls(type(model.blocks[0]._get_fsdp_state()), "_pre_backward") as entered:
+            losses = losses_from(model(tokens[job.rank]))
+            way(losses, UPGrad(), report=seen.append, **world(rows))
+        assert (
+            sum(call.args[0] is model.blocks[0]._get_fsdp_state() for call in entered.mock_calls)
+            == 2
+        )
+        assert_near(seen[-1].gramian, matrix @ matrix.T)
+        assert_near(whole(param.grad for param in params), UPGrad()(matrix), 1e-9)
+
+
+def mixing():
+    class Neighbours(Opaque):
+        @staticmethod
+        def backward(ctx, cotangent):
+            return cotangent + cotangent.roll(1, 0)
+
+    return [Apply(Neighbours.apply)]
+
+
+MIDDLES = {
+    "nothing": tuple,
+    "a custom Function": lambda: [Apply(Opaque.apply)],
+    "a Function that mixes samples": mixing,
+    "batch norm": lambda: [nn.BatchNorm1d(5)],
+    "weight norm": lambda: [nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))],
+}
+
+
+@pytest.mark.parametrize("aggregator", [UPGrad(), ClippedMean(0.5)], ids=repr)
+@pytest.mark.parametrize("middle", MIDDLES)
+@pytest.mark.parametrize(
+    ("job", "mesh", "sizes"), [(2, (2,), [3, 2]), (4, (2, 2), [2, 1, 3, 0])], indirect=["job"]
+)
+@on_every_rank
+def test_sharded_rows_of_any_model_and_any_numbers(job, middle, aggregator, mesh, sizes):
+    twin = copy.deepcopy(model := Stack(2, middle=MIDDLES[middle]))
+    mesh = dist.init_device_mesh("cpu", mesh, mesh_dim_names=("copies", "shards")[-len(mesh) :])
+    params, tokens = shard(model, model.blocks, mesh=mesh), torch.randint(11, (job.size, 3, 5))
+    losses = [twin(own)[:size] for own, size in zip(tokens, sizes, strict=True)]
+    matrix = as_matrix(loop_rows(losses, list(twin.parameters())))
+    aggregate_backward(model(tokens[job.rank])[: sizes[job.rank]], aggregator, **world("sharded"))
+    assert_near(whole(param.grad for param in params), aggregator(matrix), 1e-9)
+
+
+@pytest.mark.parametrize("job", [4], indirect=True)
+@on_every_rank
+def test_hsdp_with_a_pass_for_each_task(job):
+    twin, data, seen = copy.deepcopy(model := network()), batches([3] * job.size), []
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))
+    params, matrix = shard(model, [model[0]], mesh=mesh), whole_jacobian(twin, data, "shared")
+    losses = list(losses_of(model, data[job.rank], "shared"))
+    aggregate_backward(losses, ClippedMean(0.1), report=seen.append, **world("shared"))
+    assert_near(seen[0].gramian, matrix @ matrix.T)
+    assert_near(whole(param.grad for param in params), ClippedMean(0.1)(matrix), 1e-9)
+
+
+@pytest.mark.parametrize("job", [2], indirect=True)
+@on_every_rank
+def test_a_step_costs_under_twice_the_arithmetic_and_keeps_few_layers(job):
+    model, tokens = Stack(48, 64, checkpointed=True), torch.randint(11, (4, 64))
+    shard(model, model.blocks)
+    costs = relative_costs(
+        model, lambda: model(tokens), lambda y: aggregate_backward(y, UPGrad(), **world("sharded"))
     )
-    with refused(job, hybrid, "HSDP"):
-        aggregate_backward(hybrid(torch.randn(4)), Mean(), **world("shared"))
+    assert costs.arithmetic <= 2, costs
+    assert costs.peak <= 1.5, costs
+
+
+@on_every_rank
+def test_an_auxiliary_loss_from_inside_a_sharded_block(job):
+    class Routing(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(x)
+            self.balance = scores.logsumexp(1).square().mean()
+            return x * scores.softmax(1)
+
+    def losses(model, x):
+        return [model(x).square().mean(), model[1].balance]
+
+    twin = copy.deepcopy(model := nn.Sequential(nn.Linear(4, 4), Routing(4, 4), nn.Linear(4, 2)))
+    params, x = shard(model, [model[1]]), torch.randn(job.size, 3, 4)
+    matrix = as_matrix(loop_rows(losses(twin, x.flatten(0, 1)), list(twin.parameters())))
+    aggregate_backward(losses(model, x[job.rank]), UPGrad(), **world("shared"))
+    assert_near(whole(param.grad for param in params), UPGrad()(matrix), 1e-9)
+
+
+@modes
+@on_every_rank
+def test_a_leaf_that_is_no_parameter_gets_what_the_weighted_loss_gives_it(job, rows):
+    model, (x, y) = network(), batches([4] * job.size)[job.rank]
+    shard(model, [model[0]])
+    found = []
+    for way in (by_aggregate_backward, by_weighted_loss):
+        leaf = x.clone().requires_grad_()
+        way(losses_of(model, (leaf, y), rows), UPGrad(), **world(rows))
+        found.append(leaf.grad)
+    assert_near(*found)

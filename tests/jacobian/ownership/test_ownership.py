@@ -12,6 +12,7 @@ from tests.jacobian.reference import (
     as_matrix,
     assert_exact,
     assert_near,
+    assert_proved,
     loop_rows,
     per_sample,
 )
@@ -68,6 +69,22 @@ def test_batch_norm_in_training_mode_makes_only_what_is_below_it_dense(m, finish
     slow = [name for name, path in paths(losses, model).items() if path not in FAST]
     assert slow == ["0.weight", "0.bias"]
     assert "BatchNorm in training mode" in jacobian.explain(losses, model)[0].reason
+
+
+def test_channels_last_keeps_the_proof():
+    layers = nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2)
+    model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    x = torch.randn(5, 3, 6, 6).to(memory_format=torch.channels_last)
+    assert_proved(per_sample(model(x)), model.parameters())
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_contrastive_loss_is_not_said_to_keep_samples_apart(bias):
+    encoder = nn.Linear(4, 4, bias=bias)
+    queries, keys = (F.normalize(encoder(view)) for view in torch.randn(2, 12, 4))
+    losses = F.cross_entropy(queries @ keys.T, torch.arange(12), reduction="none")
+    assert_exact(losses, encoder.parameters())
+    assert not any("samples stay apart" in route.reason for route in jacobian.explain(losses))
 
 
 MIXTURES = {

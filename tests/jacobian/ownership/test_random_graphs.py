@@ -1,13 +1,28 @@
 """Random compositions, with sizes that coincide, against the loop."""
 
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from tests.jacobian.reference import FAST, Opaque, as_matrix, assert_exact, loop_rows
+from gradwright import jacobian
+from gradwright.jacobian._compute import budget
+from tests.jacobian.reference import (
+    FAST,
+    Opaque,
+    Ramp,
+    as_matrix,
+    assert_exact,
+    assert_near,
+    flat_grads,
+    loop_rows,
+)
 
 pytestmark = pytest.mark.usefixtures("in_float64")
 
@@ -101,14 +116,22 @@ OTHERWISE = [
     lambda h: list(h.sum((1, 2))),
     lambda h: [h[:1, 0], h[1:, :, 0]],
     lambda h: h.sum(2) + h.mean(),
+    lambda h: torch.randn(3, len(h)) @ h.sum((1, 2)),
+    lambda h: (torch.randn(9, len(h), 1) * h.sum(2)).sum((1, 2)).softmax(0),
 ]
 
 
 def programs(steps, endings):
-    step = st.tuples(st.integers(0, len(steps) - 1), st.integers(0, 2), st.integers(0, 2))
+    step = st.tuples(
+        st.integers(0, len(steps) - 1), st.integers(0, 2), st.integers(0, 2), st.booleans()
+    )
     return st.tuples(
         st.integers(2, 4), st.lists(step, min_size=1, max_size=6), st.integers(0, len(endings) - 1)
     )
+
+
+def _call(step, *arguments):
+    return step(*arguments)
 
 
 def run(program, steps, endings):
@@ -117,12 +140,21 @@ def run(program, steps, endings):
     weights = [nn.Parameter(torch.randn(n, n)) for _ in range(3)]
     biases = [nn.Parameter(torch.randn(n)) for _ in range(3)]
     hidden = F.linear(torch.randn(n, n, n), weights[0])
-    for step, w, b in chosen:
-        hidden = steps[step](hidden, weights[w], biases[b]).sin()
+    for step, w, b, is_checkpointed in chosen:
+        call = functools.partial(checkpoint, use_reentrant=False) if is_checkpointed else _call
+        hidden = call(steps[step], hidden, weights[w], biases[b]).sin()
     losses, params = endings[ending](hidden), weights + biases
     rows = loop_rows(losses, params)
     assume(not 0 < as_matrix(rows).abs().max() < 1e-9)  # That is a zero, and all else is rounding.
-    return assert_exact(losses, params, 1e-9, rows)
+    paths = assert_exact(losses, params, 1e-9, rows)
+
+    # Last, a step that frees the graph as it goes, however small that is.
+    for param in params:
+        param.grad = None
+    with mock.patch.object(budget, "_NEGLIGIBLE_BYTES", 0):
+        row_weights = jacobian.aggregate_backward(losses, Ramp(), inputs=params, max_memory=2**30)
+    assert_near(flat_grads(params), row_weights @ as_matrix(rows), 1e-8)
+    return paths
 
 
 @settings(max_examples=60)

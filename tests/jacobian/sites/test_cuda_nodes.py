@@ -20,7 +20,10 @@ def pulled_back(function, operands, cotangents):
 
 
 def layers(x, weights, state, each, mode, projection, count, batch_first, both_ways):
-    run = getattr(torch, MODES[mode].lower())
+    run, hidden = getattr(torch, MODES[mode].lower()), 4
+    gates = hidden * {"LSTM": 4, "GRU": 3}.get(MODES[mode], 1)
+    shapes = [(gates, -1)] * 2 + [(gates,)] * 2 * (each >= 4) + [(-1, hidden)]
+    weights = [weight.reshape(shapes[at % each]) for at, weight in enumerate(weights)]
     options = each - bool(projection) == 4, count, 0.0, True, both_ways, batch_first
     return run(x, state if MODES[mode] == "LSTM" else state[0], weights, *options)
 
@@ -104,15 +107,22 @@ def _kernels(reader):
         (nn.RNN, {"nonlinearity": "relu"}),
     ],
 )
-def test_cudnn_layers(kind, options, batch_first):
+@pytest.mark.parametrize("as_autocast_has_them", [False, True])
+def test_cudnn_layers(kind, options, batch_first, as_autocast_has_them):
     embed, rnn = nn.Linear(3, 3).double(), kind(3, 4, batch_first=batch_first, **options).double()
     x, cells = embed(torch.randn(4, 4, 3).double()), rnn.num_layers * (1 + rnn.bidirectional)
     weights, is_lstm = list(rnn.parameters()), kind is nn.LSTM
     h, c = x.new_ones(cells, 4, rnn.proj_size or 4), x.new_ones(cells, 4, 4) if is_lstm else None
     sizes = MODES.index(rnn.mode), 4, rnn.proj_size, rnn.num_layers
     settings = *sizes, batch_first, 0.0, True, rnn.bidirectional, [], None
+    given = weights
+    if as_autocast_has_them:  # columns of one buffer, into which the weights are copied
+        buffer, given, start = x.new_zeros(sum(weight.numel() for weight in weights)), [], 0
+        for weight in weights:
+            given.append(buffer[start : (start := start + weight.numel())].view(-1, 1))
+            given[-1].view_as(weight).copy_(weight)
     for _ in range(2):  # The second call starts from the state that the first left.
-        y, h, c = aten._cudnn_rnn(x, weights, len(weights) // cells, None, h, c, *settings)[:3]
+        y, h, c = aten._cudnn_rnn(x, given, len(weights) // cells, None, h, c, *settings)[:3]
         c = c if is_lstm else None
     states = [state.transpose(0, 1) for state in (h, c) if state is not None]
     for parts in ([y if batch_first else y.transpose(0, 1), *states], states[:1]):

@@ -163,7 +163,7 @@ def refuse_fsdp(graph: Graph | None, inputs: Iterable[Tensor]) -> None:
     inputs = list(inputs)
     sharded = any(fsdp_private.is_sharded(tensor) for tensor in inputs)
     sharded = sharded or bool(fsdp_private.Fsdp2(inputs).groups)
-    if sharded or (graph is not None and fsdp_private.FSDP2 in graph.structure.kinds):
+    if sharded or (graph is not None and graph.nodes_named(fsdp_private.FSDP2)):
         raise RuntimeError(
             "This function does not support FSDP2 (fully_shard) or DTensor parameters. For FSDP2, "
             "use `aggregate_backward` or `weighted_loss` with a `group`."

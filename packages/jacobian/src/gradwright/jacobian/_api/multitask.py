@@ -102,7 +102,7 @@ def mtl_backward(
                 declaration.describe("replicated_params", replicated)
             else:
                 if tasks_params is None:
-                    declaration.describe_found("tasks_params", own, graph, names)
+                    declaration.describe_found("tasks_params", own, names)
                 declaration.describe("tasks_params", own)
 
         tasks: Sequence[object] = names.present if names else range(len(losses))

@@ -139,16 +139,16 @@ class Step:
         targets = arguments.parameters_or(asked, graph)
         if self.ranks is not None:
             refuse_collective_backward(graph)
-        shards = fsdp.shards_of(graph, targets, self.ranks, everything=asked is None)
+        others = []
+        if as_backward and inputs is None:
+            others = [leaf for leaf in graph.leaves() if not isinstance(leaf, nn.Parameter)]
+        shards = fsdp.shards_of(Request(graph, targets, asked is None, others), self.ranks)
         if shards is not None:
             shards.check(self.aggregator)
             targets = shards.gathered
             self._declaration.settings["the parameters under FSDP2"] = shards.description
         elif self.ranks is not None and asked is None:
-            self._declaration.describe_found("inputs", targets, graph, self.names)
-        others = []
-        if as_backward and inputs is None:
-            others = [leaf for leaf in graph.leaves() if not isinstance(leaf, nn.Parameter)]
+            self._declaration.describe_found("inputs", targets, self.names)
         request = Request(graph, targets, inputs is None, others)
         return Problem(losses, request, Objectives(outputs), method, shards)
 
@@ -202,7 +202,12 @@ class Step:
         if problem.shards is not None and self._m:
             with naming(aggregator, self.names):
                 return problem.shards.aggregate(
-                    objectives, aggregator, self._scale, combine=combine
+                    objectives,
+                    aggregator,
+                    self._scale,
+                    problem.method,
+                    combine=combine,
+                    may_free=may_free,
                 )
         if problem.shards is not None:
             return self.aggregate(Jacobian(0, problem.receivers, {}), combine=combine)
@@ -221,7 +226,7 @@ class Step:
                     may_free=may_free,
                     overflows=overflows,
                 )
-                if self.ranks is not None or needs(aggregator) is Needs.MATRIX or not self._m:
+                if needs(aggregator) is Needs.MATRIX or not objectives.count:
                     jacobian = streamed.whole()
             update = self.aggregate(jacobian, combine=combine)
             if not combine:
@@ -255,8 +260,8 @@ class Step:
             if ranks is None:
                 report = self._report is not None
                 return aggregate(jacobian, aggregator, scale, report=report, combine=combine)
-            assert isinstance(jacobian, Jacobian)
             if apart:
+                assert isinstance(jacobian, Jacobian)
                 holding = ranks.holding
                 return aggregate_apart(ranks, jacobian, holding, aggregator, scale, combine=combine)
             return aggregate_across(ranks, jacobian, aggregator, scale, combine=combine)

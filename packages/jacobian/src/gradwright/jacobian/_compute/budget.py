@@ -41,14 +41,15 @@ def budget_for(stream: Stream, max_memory: float | None, may_free: bool) -> Budg
     if max_memory is not None:
         free = may_free and needed <= max_memory
         return Budget(math.inf if free else max_memory, max_memory, free)
-    if needed <= _NEGLIGIBLE_BYTES / 4:  # Looking at the graph would cost more than it could save.
-        return Budget(math.inf, _NEGLIGIBLE_BYTES, False)
-    saved, region = _saved_bytes(stream)
-    peak = max(saved + region, gradients)
-    if may_free and needed + region <= _MOST * peak:
-        return Budget(math.inf, _AIM * peak, True)
-    spare = max(_NEGLIGIBLE_BYTES, _AIM * peak - saved - region)
-    return Budget(spare, spare, False)
+    if needed <= _NEGLIGIBLE_BYTES:
+        return Budget(math.inf, 0, False)
+    saved, working = _graph_bytes(stream)
+    peak = max(saved, gradients) + working
+    if may_free and needed <= _MOST * peak - working / 2:
+        return Budget(math.inf, _AIM * peak - working, True)
+    spare = _AIM * peak - working - saved
+    # The estimate is high where layers share their input, so a near miss is worth a try.
+    return Budget(spare if needed <= 1.5 * spare else 0, spare, False)
 
 
 def bytes_to_keep(stream: Stream) -> int:
@@ -72,10 +73,11 @@ def bytes_to_keep(stream: Stream) -> int:
     return size
 
 
-def _saved_bytes(stream: Stream) -> tuple[int, int]:
-    """Return the size of what the graph has saved, and about that of its largest checkpoint.
+def _graph_bytes(stream: Stream) -> tuple[int, int]:
+    """Return the size of what the graph has saved, and about what else a pass holds at a time.
 
-    Both are kept with the structure, for as long as the same layers are checkpointed.
+    That is two of its largest cotangents, and its largest checkpointed region. Both sizes are kept
+    with the structure, for as long as the same layers are checkpointed.
     """
     graph, structure, sizes = stream.request.graph, stream.structure, stream.ownership.candidates
     layers = [node for node, _ in sizes.factor_sizes]
@@ -93,9 +95,13 @@ def _saved_bytes(stream: Stream) -> tuple[int, int]:
                 region = region or private.checkpoint_of(slot)
                 if slot.unpack_hook is None and _is_activation(tensor := slot.data):
                     storages[private.memory_of(tensor)] = tensor.nbytes
-            for shape, dtype in structure.outputs(node) if region else ():
-                regions[region] += math.prod(shape or ()) * dtype.itemsize
-        structure.analyses[key] = sum(storages.values()), max(regions.values(), default=0)
+            if region:
+                regions[region] += structure.bytes_of(node)
+        largest = max(
+            (structure.bytes_of(node) for node, _ in stream.ownership.site_edges), default=0
+        )
+        working = 2 * largest + max(regions.values(), default=0)
+        structure.analyses[key] = sum(storages.values()), working
     found: tuple[int, int] = structure.analyses[key]
     return found
 

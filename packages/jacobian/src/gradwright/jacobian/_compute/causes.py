@@ -1,6 +1,7 @@
 """Why an input takes a backward pass for each objective, in the user's terms, and what to do."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -147,9 +148,14 @@ def warn_if_slow(
 ) -> None:
     """Say once for each cause if many of the parameters take many passes."""
     inputs, cuts, graph = request.inputs, ownership.cuts, request.graph
-    if len(ownership.groups) > FEW and analysis.obstacles:
-        blamed = max(analysis.obstacles.values(), key=lambda mixed: (mixed.mixing, -mixed.node))
-        cause = _why_mixed(graph, blamed)
+    candidates = analysis.candidates
+    at_weights = (
+        mixed
+        for slot, mixed in analysis.obstacles.items()
+        if candidates.structure.edge_in(slot)[0] in candidates.rearranged
+    )
+    if len(ownership.groups) > FEW and (blamed := Counter(at_weights).most_common(1)):
+        cause = _why_mixed(graph, blamed[0][0])
         message = (
             f"The {m} objectives take {len(ownership.groups)} backward passes, and memory that "
             f"grows with their number, because {cause}."

@@ -1,7 +1,7 @@
 """The Jacobian behind every public function: read at the sites where that is exact, else dense."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Literal, Protocol
 
 import torch
@@ -19,11 +19,14 @@ from .._ownership.analysis import Analysis, Ownership, analyse
 from .._ownership.measure import measured
 from .._shared import torch_private as private
 from .causes import Cause, cause_of, warn_if_slow
-from .dense import Chunk, dense_chunks, stack_chunks
+from .dense import Chunk, dense_chunks, stack_chunks, stack_side_by_side
 from .mixes import stream_of_terms
 from .stream import DENSE_REMEDY, RefutedError, Stream
 
 Method = Literal["auto", "loop"]
+
+# Task heads that are this many times smaller than the model get their rows with the trunk's.
+_HEADS = 32
 
 
 class Sink(Protocol):
@@ -73,6 +76,7 @@ class Differentiation:
         self.edges = self.remaining = used_edges(request) if objectives.count else {}
         self.fast: Stream | None = None
         self._analysis: Analysis | None = None
+        self._heads: Collection[int] = ()
         self._is_settled = method == "loop" or objectives.count < 2 or not self.edges
 
     def stream(self, sink: Sink) -> None:
@@ -87,28 +91,38 @@ class Differentiation:
             self.fast, self._is_settled = way, True
             return
 
-    def _ways(self) -> Iterator[Stream | None]:
+    def first_way(self) -> Stream | None:
+        """Return the way that needs no measuring, if it serves all inputs. It has not run."""
+        for way in () if self._is_settled else self._ways(measure=False):
+            return way if way and way.ownership.cuts.keys() >= self.edges.keys() else None
+        return None
+
+    def _ways(self, *, measure: bool = True) -> Iterator[Stream | None]:
         """Yield the ways to a fast part, the cheapest first. The last one cannot be refuted."""
         request, objectives, graph = self.request, self.objectives, self.request.graph
         leaves = {at: node for at, (node, _) in self.edges.items() if request.inputs[at].is_leaf}
         others = [edge[0] for edge in map(graph.edge_of, request.others) if edge is not None]
-        are_tasks = _are_few_scalars(request, objectives)
+        are_tasks = objectives.count <= FEW and _are_scalars(request, objectives)
 
         def way(ownership: Ownership) -> Stream:
             return Stream(request, objectives, analysis, ownership, self._chunk_size)
 
         for share in (True, False):
             analysis = self._analysis = analyse(graph, objectives, leaves, others, share=share)
-            hoped = analysis.hoped
+            hoped, everything = analysis.hoped, analysis.candidates.size(leaves)
             if share:
                 yield from self._mixes(leaves, analysis)
             if are_tasks and not _beats_the_loop(analysis):
                 self._analysis = None
                 break
-            reach = 0 if are_tasks else max((g.measurable for g in analysis.groupings), default=0)
+            measure = measure and not are_tasks
+            reach = max((g.measurable for g in analysis.groupings if measure), default=0)
+            if _are_scalars(request, objectives) and _HEADS * max(reach, hoped.size) < everything:
+                self._heads = hoped.cuts.keys()
+                break
             if hoped.size >= reach:
                 yield way(hoped)
-            if not are_tasks:
+            if measure:
                 best = measured(request, objectives, analysis)
                 if best.size < hoped.size < reach:
                     yield way(hoped)
@@ -139,21 +153,22 @@ class Differentiation:
         """Yield the rows of the remaining inputs, a few objectives at a time."""
         if self.method == "auto" and self.objectives.count > FEW and self.fast is not None:
             fast, m = self.fast, self.objectives.count
-            warn_if_slow(
-                self.request, m, fast.analysis, fast.ownership, self.remaining, self.why_dense
-            )
+            slow = {at: edge for at, edge in self.remaining.items() if at not in self._heads}
+            warn_if_slow(self.request, m, fast.analysis, fast.ownership, slow, self.why_dense)
         inputs = [self.request.inputs[at] for at in self.remaining]
-        edges, size = (
-            list(self.remaining.values()),
-            1 if self.method == "loop" else self._chunk_size,
-        )
+        # A batch would send zeros through the heads of all other tasks.
+        size = self._chunk_size or (1 if self._heads else None)
+        size, edges = 1 if self.method == "loop" else size, list(self.remaining.values())
         return dense_chunks(self.request, self.objectives, edges, inputs, size)
 
-    def dense_rows(self) -> dict[int, Rows]:
-        """Return the rows of the remaining inputs."""
+    def dense_rows(self, *, side_by_side: bool = False) -> dict[int, Rows]:
+        """Return the rows of the remaining inputs, in one matrix or else each in its own memory."""
         m, inputs = self.objectives.count, [self.request.inputs[at] for at in self.remaining]
         require_room(m, inputs, "The part of the Jacobian that has no factors", DENSE_REMEDY)
-        stacked = map(DenseRows, stack_chunks(self.dense_chunks(), m, inputs))
+        if side_by_side:
+            stacked = stack_side_by_side(self.dense_chunks(), m, inputs)
+        else:
+            stacked = list(map(DenseRows, stack_chunks(self.dense_chunks(), m, inputs)))
         return dict(zip(self.remaining, stacked, strict=True))
 
     def jacobian(self) -> Jacobian:
@@ -166,6 +181,8 @@ class Differentiation:
             return Cause('method="loop" was asked for')
         if (fast := self.fast) is None:
             return Cause("for a few scalar objectives, a backward pass for each costs least")
+        if position in self._heads:
+            return Cause("the passes that the other inputs take give its rows too")
         if position in fast.obstacles:
             return fast.obstacles[position]
         if fast.mix is not None and position not in fast.ownership.candidates.leaves:
@@ -190,8 +207,8 @@ class Differentiation:
         if m <= FEW or self.fast is None or not self.remaining:
             return False
         reach = max((grouping.measurable for grouping in self.fast.analysis.groupings), default=0)
-        if not scaled and reach <= self.fast.ownership.size:  # No measurement has failed.
-            return False
+        if not scaled and (self._heads or reach <= self.fast.ownership.size):
+            return False  # No measurement has failed.
         weight = 1.0 if scaled else 0.5 ** math.ceil(math.log2(m))
         weights = torch.full((m,), weight, dtype=torch.float64, device="cpu")
         found = self.weighted(weights, list(self.remaining.values()))
@@ -220,12 +237,12 @@ def used_edges(request: Request) -> dict[int, Edge]:
     return edges
 
 
-def _are_few_scalars(request: Request, objectives: Objectives) -> bool:
-    """Tell whether these look like task losses over a shared trunk, which own no samples."""
-    structure, m = request.graph.structure, objectives.count
+def _are_scalars(request: Request, objectives: Objectives) -> bool:
+    """Tell whether each objective was computed by itself, as task losses over a trunk are."""
+    structure = request.graph.structure
     top = structure.roots[0][0]
     scalars = structure.inputs[top] if structure.names[top] == "StackBackward0" else structure.roots
-    return m <= FEW and (objectives.cotangents is not None or len(scalars) == m)
+    return objectives.cotangents is not None or len(scalars) == objectives.count
 
 
 def _beats_the_loop(analysis: Analysis) -> bool:

@@ -1,6 +1,7 @@
 """The exact fallback: a backward pass for each row, in batches where that is possible and pays."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
@@ -12,6 +13,8 @@ from .._graph.objectives import FEW, Objectives
 from .._graph.passes import Passes, Request
 from .._graph.structure import Edge, Structure
 from .._linalg.memory import free_bytes
+from .._linalg.rows import DenseRows
+from .._shared import torch_private as private
 
 RowSeeds = Callable[[int, int], Seeds]
 """Given `start` and `stop`, returns where to begin, with `[stop - start, ...]` cotangents each."""
@@ -85,16 +88,31 @@ def row_chunks(
 
 def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return `[m, *input.shape]` for each input, in memory of its own."""
-    stacked = [torch.empty(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
-    cleared = set()  # A task's head has zeros in all rows but one, which one call should write.
-    for rows, parts in chunks:
-        for at, (target, part) in enumerate(zip(stacked, parts, strict=True)):
-            if part is not None:
-                target[rows] = part
-            elif at not in cleared:
-                target[rows.start :] = 0
-                cleared.add(at)
+    stacked = [torch.zeros(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+    _write(chunks, stacked)
     return stacked
+
+
+def stack_side_by_side(
+    chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]
+) -> list[DenseRows]:
+    """As `stack_chunks`, in one matrix if the inputs are of one kind, which saves calls."""
+    if len({(x.dtype, x.device) for x in inputs}) != 1 or inputs[0].is_complex():
+        return list(map(DenseRows, stack_chunks(chunks, m, inputs)))
+    widths = [tensor.numel() for tensor in inputs]
+    matrix = torch.zeros(m, sum(widths), dtype=inputs[0].dtype, device=inputs[0].device)
+    parts = zip(matrix.split(widths, dim=1), inputs, strict=True)
+    _write(chunks, stacked := [part.view(m, *tensor.shape) for part, tensor in parts])
+    return [DenseRows(rows, part_of=matrix) for rows in stacked]
+
+
+def _write(chunks: Iterable[Chunk], stacked: Sequence[Tensor]) -> None:
+    for rows, parts in chunks:
+        pairs = [
+            (x[rows], part) for x, part in zip(stacked, parts, strict=True) if part is not None
+        ]
+        if pairs:
+            private.copy_each(*zip(*pairs, strict=True))
 
 
 def batch_size(
@@ -125,13 +143,19 @@ def one_row(passes: Passes, seeds: Seeds) -> list[Tensor | None]:
 
 def agree(ours: Sequence[Tensor | None], true: Sequence[Tensor | None]) -> bool:
     """Tell whether two rows are equal up to rounding, with one wait for the device."""
-    measures = []
+    zero = functools.cache(lambda dtype, device: torch.zeros((), dtype=dtype, device=device))
+    kinds: dict[object, list[tuple[Tensor, Tensor]]] = {}
     for a, b in zip(ours, true, strict=True):
         if (like := b if a is None else a) is not None and like.numel():
-            a, b = (torch.zeros_like(like) if part is None else part for part in (a, b))
-            rounding = torch.finfo(b.dtype).eps ** 0.5
-            error, size = (a - b).abs().max().double(), b.abs().max().double()
-            measures.append(torch.stack([error / rounding, size]))
+            zeros = zero(like.dtype, like.device).expand(like.numel())
+            a, b = (zeros if x is None else x.reshape(-1) for x in (a, b))
+            kinds.setdefault((b.dtype, b.device), []).append((a, b))
+    measures = []
+    for pairs in kinds.values():
+        a, b = map(torch.cat, zip(*pairs, strict=True))
+        rounding = torch.finfo(b.dtype).eps ** 0.5
+        error, size = (a - b).abs().max().double(), b.abs().max().double()
+        measures.append(torch.stack([error / rounding, size]))
     if not measures:
         return True
     errors, sizes = torch.stack([pair.to(measures[0].device) for pair in measures]).cpu().T

@@ -138,8 +138,9 @@ def _first(value: Tensor, ignored: Tensor) -> Tensor:
 def behind_ddp(graph: Graph, edges: Iterable[Edge]) -> list[Edge]:
     """Return what the model computed, if DDP has passed all of its outputs through one node."""
     structure, sources = graph.structure, list[Edge | None]()
+    sinks = graph.nodes_named(fsdp_private.DDP_SINK)
     for node, output in edges:
-        if structure.names[node] != fsdp_private.DDP_SINK:
+        if graph.node(node) not in sinks:
             sources.append((node, output))
         elif len(structure.inputs[node]) == structure.output_count(node):
             sources.append(structure.inputs[node][output])

@@ -22,6 +22,7 @@ from .._shared import torch_private as private
 
 # Padding is checked against the free memory from this many elements, at so many bytes for each.
 _NOTABLE_PADDING, _BYTES_PER_PADDING = 2**24, 32
+_PACKAGE = __name__.rsplit(".", 2)[0]
 
 
 class SiteReader:
@@ -72,7 +73,8 @@ class SiteReader:
         name = structure.names[slot[0]]
         rule = undivided if slot in self._ownership.candidates.undivided else OPS[name].rule
         use = rule and rule(site, slot[1])
-        if use is None or units_of(structure, slot[0], use) != units:
+        is_users = not getattr(rule, "__module__", "").startswith(_PACKAGE)
+        if use is None or (is_users and units_of(structure, slot[0], use) != units):
             structure.analyses.clear()
             raise private.UnreadableNodeError(f"the rule for {name} has changed its units")
         if not all(map(is_plain, cotangents.values())):
@@ -82,24 +84,16 @@ class SiteReader:
         cotangent = use.derive(cotangents) if use.derive else cotangents[0]
         if use.view is not None:
             cotangent = cotangent.reshape(first.view)
-        # With blocks, an objective is padded in every block that it does not use.
-        padding = sum(each.gaps for each in found) * math.prod(first.view) // first.number
-        if padding > _NOTABLE_PADDING and (
-            _BYTES_PER_PADDING * padding > (free_bytes(cotangent.device) or math.inf)
-        ):
-            raise private.UnreadableNodeError(
-                "sorting its samples by objective needs too much memory"
-            )
-        terms, input_shape = [], structure.shape(structure.edge_in(slot))
+        terms = []
         for arrangement in found:
+            if arrangement.gaps:
+                _require_room_to_pad(
+                    arrangement.gaps * cotangent.numel() // first.number, cotangent
+                )
             arrange = arrangement if use.narrow else arrangement.in_float32
             rows = use.rows(arrange(cotangent), arrange)
-            shape = (rows.right.shape[0], *rows.shape) if isinstance(rows, Outer) else rows.shape
-            if shape != (expected := (len(arrangement.members or range(m)), *input_shape)):
-                raise RuntimeError(
-                    f"The site rule for {name} returned rows of shape {tuple(shape)} for input "
-                    f"{slot[1]}; expected {expected}, one row for each objective."
-                )
+            if is_users:
+                _check_shape(rows, len(arrangement.members or range(m)), site, slot[1])
             terms.append(Term(arrangement.members, rows))
         return terms
 
@@ -109,14 +103,7 @@ class SiteReader:
         if use.blocks is not None:
             return arrangements(units[0], members, labels, self._m, use.blocks())
         table = labels.table if isinstance(labels.table, range) else id(labels.table)
-        key = (
-            units[0].dims,
-            units[0].number,
-            use.stacked and units[0],
-            id(members),
-            labels.run,
-            table,
-        )
+        key = units[0], use.stacked, id(members), labels.run, table
         if (found := self._ownership.arranged.get(key)) is None:
             arranger = stacked_arrangements if use.stacked else arrangements
             found = self._ownership.arranged[key] = arranger(units[0], members, labels, self._m)
@@ -153,3 +140,20 @@ class SiteReader:
             if (gradient := private.call_for_all_inputs(site.node, parts)[slot[1]]) is not None:
                 row += gradient.to_dense().sum_to_size(shape)
         return [Term([members[owner] for owner in present], rows)] if present else []
+
+
+def _require_room_to_pad(elements: int, like: Tensor) -> None:
+    """With blocks, an objective is padded in every block that it does not use."""
+    if elements <= _NOTABLE_PADDING:
+        return
+    if _BYTES_PER_PADDING * elements > (free_bytes(like.device) or math.inf):
+        raise private.UnreadableNodeError("sorting its samples by objective needs too much memory")
+
+
+def _check_shape(rows: Tensor | Outer, count: int, site: Site, slot: int) -> None:
+    shape = (rows.right.shape[0], *rows.shape) if isinstance(rows, Outer) else tuple(rows.shape)
+    if shape != (expected := (count, *site.input_shape(slot))):
+        raise RuntimeError(
+            f"The site rule for {site.node.name()} returned rows of shape {shape} for input "
+            f"{slot}; expected {expected}, one row for each objective."
+        )

@@ -51,6 +51,7 @@ class Stream:
         paths: After a run, by position, how each input was served.
         obstacles: After a run, why some inputs that have a cut were not served, or were slow.
         sharing: After a run, the inputs that a shared scalar depends on.
+        needs_linearity: Whether the rows will be weighted on their way through the user's code.
         is_verified: Whether a run has ended, so that its ownership holds.
     """
 
@@ -70,7 +71,7 @@ class Stream:
         self.obstacles: dict[int, Cause] = {}
         self.sharing: set[int] = set()
         self.is_verified = False
-        self.needs_linearity = mix is not None or bool(ownership.shared)
+        self.needs_linearity = mix is not None
         self._shared: tuple[Tensor, dict[int, Tensor]] | None = None
         self._other_cotangents: dict[int, list[tuple[int, Tensor]]] = {}
         self._rest: dict[int, Tensor] = {}
@@ -84,7 +85,10 @@ class Stream:
             ]
             targets = [*ownership.site_edges, *((leaf, 0) for leaf in self._others)]
             self.passes = Passes(request, targets, ownership.shared)
-        self._pushed = {at for at, cut in cuts.items() if cut.paths is None or self._is_hooked(at)}
+        hooked = (at for at in cuts if private.tensor_hooks(request.inputs[at]))
+        self._pushed = ownership.computed.union(
+            filter(self._is_hooked, cuts) if graph.hooked else hooked
+        )
 
     def _is_hooked(self, position: int) -> bool:
         return weights.is_hooked(self.request, position, self.ownership.cuts[position])
@@ -96,6 +100,25 @@ class Stream:
 
     def runs_user_code(self) -> bool:
         return self.passes.runs_user_code() or any(map(self._has_user_code, self._pushed))
+
+    def is_refuted_at_once(self) -> bool:
+        """Tell whether it takes no pass to see that this way does not hold."""
+        graph, sites = self.request.graph, self.ownership.sites
+        if self.is_verified or self.ownership.evidence == "measured":
+            return False
+        # A site's own hooks may change what it sends to its weight.
+        if hooked := graph.with_node_hooks(
+            sites if graph.native else sites.keys() - self.passes.running
+        ):
+            graph.hooked |= hooked
+            return True
+        return self.needs_linearity and any(map(self._has_user_code, self._pushed))
+
+    def late_inputs(self) -> set[int]:
+        """Return the inputs whose rows are finished only after the pass."""
+        ownership = self.ownership
+        ends = ownership.sites.keys() - self.passes.running
+        return {*self._pushed, *(at for node in ends for at in ownership.inputs_at[node])}
 
     def serves_others(self) -> bool:
         """Tell whether `other_gradients` has all that the request's `others` get."""
@@ -132,13 +155,7 @@ class Stream:
 
     def _run(self, add: Add, free: bool) -> None:
         graph, ownership, m = self.request.graph, self.ownership, self.objectives.count
-        if ownership.evidence != "measured" and not self.is_verified:
-            # A site's own hooks may change what it sends to its weight.
-            ends = ownership.sites.keys() - self.passes.running
-            if hooked := graph.with_node_hooks(ownership.sites if graph.native else ends):
-                graph.hooked |= hooked
-                raise RefutedError
-        if self.mix is not None and any(map(self._has_user_code, self._pushed)):
+        if self.is_refuted_at_once():
             raise RefutedError
         if ownership.shared and self._shared is None:
             self._shared = self._shared_part()
@@ -186,7 +203,7 @@ class Stream:
         wanted = passes.running.union(node for node, _ in passes.targets).__contains__
         proof, size = ownership.proofs[group], len(members.members)
         tests = proof.assumed and tests_for(
-            self.structure, proof, wanted, size, self.needs_linearity
+            self.structure, proof, wanted, size, self.needs_linearity or bool(ownership.shared)
         )
         passes.sweep(seeds, visit, tests or {}, free=free)
         if tests and any_failed(tests):

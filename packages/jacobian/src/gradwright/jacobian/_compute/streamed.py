@@ -13,8 +13,11 @@ from .._linalg.memory import require_bytes
 from .._linalg.products import any_true, piece_size
 from .._linalg.rows import DenseRows, Rows, bytes_held
 from .budget import Budget, budget_for, bytes_to_keep
-from .core import Differentiation
+from .core import Differentiation, Keep
 from .stream import Stream
+
+Reduce = Callable[[Jacobian, bool], object]
+"""Is given the rows of some inputs, and whether they stay alive anyway."""
 
 
 class Batches:
@@ -22,13 +25,13 @@ class Batches:
 
     Attributes:
         budget: If the rows never outgrow it, they all stay in `blocks`.
-        has_reduced: Whether any have been handed on.
+        reduce: What has taken batches since the pass began, if anything has.
     """
 
     def __init__(
         self,
         like: Jacobian,
-        start: Callable[[], Callable[[Jacobian], object]],
+        start: Callable[[], Reduce],
         plan: Callable[[Stream], Budget] | None = None,
     ) -> None:
         """`start` returns what takes the batches, and is called anew if the pass is."""
@@ -38,19 +41,15 @@ class Batches:
 
     def _reset(self) -> None:
         self.blocks: dict[int, Rows] = {}
-        self._reduce: Callable[[Jacobian], object] | None = None
+        self.reduce: Reduce | None = None
         self._seen: set[int] = set()
-        self.held = 0
-
-    @property
-    def has_reduced(self) -> bool:
-        return self._reduce is not None
+        self._held = 0
 
     def begin(self, stream: Stream) -> bool:
         self._reset()
         if self._plan is not None:
             self.budget = self._plan(stream)
-        if self.budget.free or len(stream.ownership.groups) > 1:
+        if self.budget.kept == math.inf or len(stream.ownership.groups) > 1:
             what = f"The Jacobian has {self._like.m:,} rows and, even in factors,"
             require_bytes(bytes_to_keep(stream), self._like.device, what, "Use fewer objectives.")
         return self.budget.free
@@ -58,16 +57,17 @@ class Batches:
     def add(self, position: int, rows: Rows) -> None:
         self.blocks[position] = rows
         if self.budget.kept < math.inf:
-            self.held += bytes_held([rows], self._seen)
-            batch = piece_size(rows.device) // 4
-            if self.held > (batch if self.has_reduced or not self._plan else self.budget.kept):
+            self._held += bytes_held([rows], self._seen)
+            is_keeping = self._plan is not None and self.reduce is None
+            if self._held > (self.budget.kept if is_keeping else piece_size(rows.device) // 4):
                 self.flush()
 
-    def flush(self) -> None:
-        self._reduce = self._reduce or self._start()
-        blocks, self.blocks, self.held = self.blocks, {}, 0
+    def flush(self) -> Reduce:
+        self.reduce = self.reduce or self._start()
+        blocks, self.blocks, self._held = self.blocks, {}, 0
         self._seen.clear()
-        self._reduce(Jacobian(self._like.m, self._like.inputs, blocks))
+        self.reduce(Jacobian(self._like.m, self._like.inputs, blocks), False)
+        return self.reduce
 
 
 class _Visit(NamedTuple):
@@ -112,6 +112,9 @@ class StreamedJacobian:
     """Offers what `Jacobian` does for an aggregation: inner products, and then a weighted sum.
 
     Use it inside `differentiating`.
+
+    Attributes:
+        kept: All rows, once a pass has had room for them.
     """
 
     def __init__(
@@ -137,7 +140,7 @@ class StreamedJacobian:
         self.device, self.dtype = self._like.device, self._like.dtype
         self._combines, self._max_memory, self._may_free = combines, max_memory, may_free
         self._overflows = overflows
-        self._kept: Jacobian | None = None
+        self.kept: Jacobian | None = None
         self._dense: dict[int, Rows] | None = None
 
     def _plan(self, stream: Stream) -> Budget:
@@ -146,81 +149,93 @@ class StreamedJacobian:
 
     def whole(self) -> Jacobian:
         """Return the Jacobian with all its rows kept."""
+        self._work.stream(keep := Keep())
+        self._keep(keep.blocks, 0)
+        assert self.kept is not None
+        return self.kept
 
-        def plan(stream: Stream) -> Budget:
-            return self._plan(stream)._replace(kept=math.inf)
-
-        self._work.stream(sink := Batches(self._like, lambda: print, plan))
-        self._keep(sink, False)
-        assert self._kept is not None
-        return self._kept
-
-    def _keep(self, sink: Batches, for_gramian: bool) -> None:
+    def _keep(self, blocks: dict[int, Rows], room_for_rows: float) -> None:
         if self._overflows():
-            self._kept = Jacobian.not_finite(self.m, self.inputs)
+            self.kept = Jacobian.not_finite(self.m, self.inputs)
             return
-        self._kept = Jacobian(self.m, self.inputs, sink.blocks)
-        if for_gramian and self._combines:
-            self._kept.form_nearly_dense_rows(sink.budget.afterwards)
-        sink.blocks.update(self._work.dense_rows())
+        self.kept = Jacobian(self.m, self.inputs, blocks)
+        if room_for_rows:
+            self.kept.form_nearly_dense_rows(room_for_rows)
+        blocks.update(self._work.dense_rows(side_by_side=True))
+
+    def feed(
+        self, start: Callable[[], Reduce], *, forms_rows: bool = False, dense: bool = True
+    ) -> None:
+        """Hand all rows to what `start` returns, and keep them if there is room.
+
+        Args:
+            start: If it is called again, what its earlier result has been given is void.
+            forms_rows: Whether a Gramian is taken, which may form rows that the update can use.
+            dense: Whether to include the rows that take a pass each.
+        """
+        if self.kept is None:
+            is_first = self._dense is None
+            sink = Batches(self._like, start, self._plan if self._combines and is_first else None)
+            self._work.stream(sink)
+            if self._combines and is_first and sink.reduce is None:
+                self._keep(sink.blocks, sink.budget.afterwards if forms_rows else 0)
+            elif is_first and self._overflows():
+                self.kept = Jacobian.not_finite(self.m, self.inputs)
+            else:
+                reduce = sink.flush()
+                self._dense = self._dense or (
+                    self._work.dense_rows(side_by_side=True) if dense else {}
+                )
+                reduce(Jacobian(self.m, self.inputs, self._dense), True)
+                return
+        assert self.kept is not None
+        start()(self.kept, True)
 
     def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
-        return self._inner_products(dtype)
+        return self.inner_products(dtype).result()
 
     def squared_norms(self) -> Tensor:
-        return self._inner_products(None)
+        return self.inner_products(None).result()
 
-    def _inner_products(self, dtype: torch.dtype | None) -> Tensor:
-        work, plan = self._work, self._plan if self._combines else None
+    def inner_products(self, dtype: torch.dtype | None, *, to_host: bool = False) -> InnerProducts:
         # Without an update to follow, a row that takes a pass is dropped as soon as it is measured.
         by_chunk = dtype is None and not self._combines
 
         def attempt(arithmetic: Arithmetic) -> InnerProducts:
             made: list[InnerProducts] = []
 
-            def start() -> Callable[[Jacobian], object]:
-                made[:] = [InnerProducts(self.m, self.device, dtype, arithmetic)]
-                return lambda batch: made[0].add(batch.joined_blocks())
+            def start() -> Reduce:
+                made[:] = [InnerProducts(self.m, self.device, dtype, arithmetic, to_host=to_host)]
+                return lambda batch, kept: made[0].add(batch.joined_blocks(), kept=kept)
 
-            if self._kept is None:
-                work.stream(sink := Batches(self._like, start, None if self._dense else plan))
-                if plan and not sink.has_reduced and self._dense is None:
-                    self._keep(sink, dtype is not None)
-                elif self._dense is None and self._overflows():
-                    self._kept = Jacobian.not_finite(self.m, self.inputs)
-                else:
-                    sink.flush()
-                    self._dense = self._dense or ({} if by_chunk else work.dense_rows())
-            if self._kept is not None:
-                start()
-            rest = self._kept or Jacobian(self.m, self.inputs, self._dense or {})
-            made[0].add(rest.joined_blocks(), kept=True)
+            self.feed(start, forms_rows=dtype is not None, dense=not by_chunk)
             return made.pop()
 
-        total = with_care(self.dtype, attempt).result()
-        if by_chunk and self._kept is None:
-            inputs = [self.inputs[at] for at in work.remaining]
-            for rows, parts in work.dense_chunks():
+        products = with_care(self.dtype, attempt)
+        if by_chunk and self.kept is None:
+            inputs = [self.inputs[at] for at in self._work.remaining]
+            for rows, parts in self._work.dense_chunks():
                 blocks: dict[int, Rows] = {
                     at: DenseRows(part) for at, part in enumerate(parts) if part is not None
                 }
                 chunk = Jacobian(rows.stop - rows.start, inputs, blocks)
-                total[rows] += chunk.squared_norms().to(total.device)
-        return total
+                products.add_squares(rows, chunk.squared_norms())
+        return products
 
     def combine(self, weights: Tensor, *, skip_unweighted: bool = False) -> list[Tensor]:
         """Return `weights @ J` for each input, once. Inner products must have been taken."""
         work, fast = self._work, self._work.fast
-        if self._kept is not None:
-            return self._kept.combine(weights, skip_unweighted=skip_unweighted, consume=True)
-        assert fast is not None
+        if self.kept is not None:
+            return self.kept.combine(weights, skip_unweighted=skip_unweighted, consume=True)
         dense = Jacobian(self.m, self.inputs, self._dense or {})
         found = dense.combined(weights, skip_unweighted=skip_unweighted, consume=True)
-        if skip_unweighted or fast.runs_user_code():
+        if fast is None or not fast.paths:
+            pass
+        elif skip_unweighted or fast.runs_user_code():
             # The user's code need not be linear, and 0 times a row need not be 0.
 
-            def start() -> Callable[[Jacobian], object]:
-                return lambda batch: found.update(
+            def start() -> Reduce:
+                return lambda batch, _: found.update(
                     batch.combined(weights, skip_unweighted=skip_unweighted)
                 )
 

@@ -5,18 +5,22 @@ rank that holds some columns of every row can compute its term of the Gramian. O
 known, each rank combines its own rows, and the results are summed.
 
 Whatever can fail on one rank alone, an allocation or the aggregator, runs `together`, so that no
-rank is left waiting in the next collective.
+rank is left waiting in the next collective. Within a run of buckets they agree only at its end.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._compute.streamed import Reduce, StreamedJacobian
 from .._linalg.matrix import Jacobian, laid_out_like
 from .._linalg.memory import require_gramian_room, require_room
 from .._linalg.precision import at_least_float32
+from .._linalg.rows import Rows
 from ..aggregation import ColumnAggregator
 from ..aggregation._apply import (
     AnyAggregator,
@@ -31,10 +35,12 @@ from ..aggregation._apply import (
 )
 from .columns import Columns
 from .layout import Holding
-from .ranks import Ranks
+from .ranks import Attempt, Ranks
 
 BUCKET_BYTES = 2**24
 """The most that one collective carries. The exchange holds a few buffers of this size."""
+
+_TRADING = -1  # the place at which ranks meet to trade
 
 
 def check_aggregator(aggregator: AnyAggregator, ranks: Ranks, *, at_features: bool) -> None:
@@ -52,25 +58,94 @@ def _needs_everything(aggregator: AnyAggregator) -> bool:
 
 
 def aggregate_across(
-    ranks: Ranks, local: Jacobian, aggregator: AnyAggregator, scale: float, *, combine: bool = True
+    ranks: Ranks,
+    local: Jacobian | StreamedJacobian,
+    aggregator: AnyAggregator,
+    scale: float,
+    *,
+    combine: bool = True,
 ) -> Update:
     """Return on every rank what `aggregate` would, for inputs that all ranks have copies of."""
-    if _needs_everything(aggregator):
+    if needs(aggregator) is Needs.MATRIX:
+        assert isinstance(local, Jacobian)
+        if works_by_column(aggregator):
+            return _by_columns(ranks, local, cast(ColumnAggregator, aggregator), scale)
         return _by_mean_matrix(ranks, local, aggregator, scale)
-    if isinstance(aggregator, ColumnAggregator):
-        return _by_columns(ranks, local, aggregator, scale)
     with ranks.together():
-        products = _Products(ranks, aggregator, local.device)
-        # A sharded row's norm is known where the row is, so then the rows stay there.
-        if stay := ranks.mode == "sharded" and products.norms_only:
+        products = Products(ranks, aggregator, local.device)
+        if products.rows_stay:
             products.add(local, ranks.holding)
-    if not stay:
-        for _, matrix in _trade(ranks, local):
-            with ranks.together():
-                products.add(Jacobian.of_matrix(matrix))
+    if not products.rows_stay:
+        _trade_all(ranks, local, products)
     weights, gramian = products.weigh(scale)
     gradients = _combined(ranks, local, weights, discards_rows(aggregator)) if combine else []
     return Update(gradients, weights, gramian)
+
+
+class Trader:
+    """Adds rows to `Products` while the ranks' passes produce them, in whatever order each does.
+
+    Attributes:
+        is_void: Whether this rank has taken back rows that had been traded.
+    """
+
+    def __init__(self, ranks: Ranks, like: Jacobian, products: "Products") -> None:
+        """`like` has this rank's number of rows, and the inputs."""
+        self._ranks, self._like, self._products = ranks, like, products
+        self._waiting: dict[int, Rows] = {}
+        self._ready, self._traded = set[int](), set[int]()
+        self.is_void = False
+
+    def forget(self) -> None:
+        self.is_void |= bool(self._traded)
+        self._waiting.clear()
+        self._ready.clear()
+
+    def add(self, blocks: Mapping[int, Rows]) -> None:
+        self._waiting.update((at, rows) for at, rows in blocks.items() if at not in self._traded)
+        self._ready.update(blocks)
+
+    def trade(self, *, is_done: bool = False) -> bool:
+        """Trade the inputs that are ready on all ranks. Return whether all ranks are done.
+
+        All ranks call it equally often. On a rank that `is_done`, inputs without rows have zeros.
+        """
+        ranks, count = self._ranks, len(self._like.inputs)
+        ranks.meet(_TRADING)
+        missing = [not is_done and at not in self._ready for at in range(count)]
+        *missing, is_early = ranks.any([*missing, not is_done])
+        if chosen := [at for at in range(count) if not missing[at] and at not in self._traded]:
+            self._traded.update(chosen)
+            rows = enumerate(self._waiting.pop(at, None) for at in chosen)
+            inputs = [self._like.inputs[at] for at in chosen]
+            local = Jacobian(self._like.m, inputs, {at: block for at, block in rows if block})
+            _trade(ranks, local, lambda _, matrix: self._products.add(Jacobian.of_matrix(matrix)))
+        return not is_early
+
+
+def _trade_all(ranks: Ranks, local: Jacobian | StreamedJacobian, products: "Products") -> None:
+    """Trade all rows. A rank that cannot keep its own trades them in the middle of its pass."""
+    trader = Trader(ranks, Jacobian(local.m, local.inputs, {}), products)
+
+    def reduce(batch: Jacobian, is_kept: bool) -> None:
+        trader.add(batch.blocks)
+        if not is_kept:
+            trader.trade()
+
+    def start() -> Reduce:
+        trader.forget()
+        return reduce
+
+    with ranks.together():
+        if isinstance(local, Jacobian):
+            trader.add(local.blocks)
+        else:
+            local.feed(start)
+        while not trader.trade(is_done=True):
+            pass
+    if ranks.any([trader.is_void])[0]:  # Each rank now knows which way holds, so this ends.
+        products.clear()
+        _trade_all(ranks, local, products)
 
 
 def aggregate_apart(
@@ -87,7 +162,7 @@ def aggregate_apart(
     Without `holding`, `local` has all rows. The gradients are those of this rank's columns.
     """
     with ranks.together():
-        products = _Products(ranks, aggregator, local.device)
+        products = Products(ranks, aggregator, local.device)
         if ranks.reporting or not works_by_column(aggregator):
             products.add(local, holding)
     if isinstance(aggregator, ColumnAggregator):
@@ -105,17 +180,25 @@ def aggregate_apart(
     return Update(gradients, weights, gramian)
 
 
-class _Products:
-    """This rank's term of the Gramian, or of its diagonal alone if that is enough."""
+class Products:
+    """This rank's term of the Gramian, or of its diagonal alone if that is enough.
+
+    Attributes:
+        rows_stay: Whether no rows need be traded: a sharded row's norm is known where the row is.
+    """
 
     def __init__(self, ranks: Ranks, aggregator: AnyAggregator, device: torch.device) -> None:
         self._ranks, self._aggregator, m = ranks, aggregator, ranks.layout.m
         self.norms_only = needs(aggregator) is not Needs.GRAMIAN and not ranks.reporting
+        self.rows_stay = self.norms_only and ranks.mode == "sharded"
         if not self.norms_only:
             require_gramian_room(m, torch.float64, device)
         self._total = torch.zeros((m,) * (2 - self.norms_only), dtype=torch.float64, device=device)
 
-    def add(self, jacobian: Jacobian, holding: Holding | None = None) -> None:
+    def clear(self) -> None:
+        self._total.zero_()
+
+    def add(self, jacobian: Jacobian | StreamedJacobian, holding: Holding | None = None) -> None:
         if jacobian.m:
             term = jacobian.squared_norms() if self.norms_only else jacobian.gramian()
             self._total += term if holding is None else holding.spread_products(term)
@@ -140,8 +223,8 @@ def weigh(ranks: Ranks, aggregator: AnyAggregator, products: Tensor) -> Tensor:
     return _first_ranks(weights, ranks)
 
 
-def _trade(ranks: Ranks, local: Jacobian) -> Iterator[tuple[int, Tensor]]:
-    """Yield, bucket by bucket, where this rank's columns start and all rows of those columns."""
+def _trade(ranks: Ranks, local: Jacobian, take: Callable[[int, Tensor], object]) -> None:
+    """Give `take`, bucket by bucket, where this rank's columns start and all rows of those."""
     layout, size, dtype = ranks.layout, ranks.size, at_least_float32(local.dtype)
     with ranks.together():
         columns, counts = Columns(local), [len(holding.places) for holding in layout.holdings]
@@ -153,32 +236,54 @@ def _trade(ranks: Ranks, local: Jacobian) -> Iterator[tuple[int, Tensor]]:
         parts = list(zip(layout.holdings, received.split(counts), strict=True))
         places = [torch.tensor(h.places, dtype=torch.int64, device=sent.device) for h, _ in parts]
         shares = layout.shares.to(sent)[:, None]
-    for first in range(0, columns.count, size * share):
-        with ranks.together():
-            columns.write(formed, first)
-            sent.view(size, local.m, share).copy_(formed.view(local.m, size, share).transpose(0, 1))
-        dist.all_to_all_single(received, sent, counts, [local.m] * size, group=ranks.group)
+
+    def pack(first: int) -> None:
+        columns.write(formed, first)
+        sent.view(size, local.m, share).copy_(formed.view(local.m, size, share).transpose(0, 1))
+
+    def unpack(first: int) -> None:
         matrix.zero_()
         for rows, (_, part) in zip(places, parts, strict=True):
             matrix.index_add_(0, rows, part)
         start = min(first + ranks.rank * share, columns.count)
-        yield start, matrix.mul_(shares)[:, : columns.count - start]
+        take(start, matrix.mul_(shares)[:, : columns.count - start])
+
+    with ranks.together_at_the_end() as attempt:
+        for first in range(0, columns.count, size * share):
+            attempt(pack, first)
+            dist.all_to_all_single(received, sent, counts, [local.m] * size, group=ranks.group)
+            attempt(unpack, first)
 
 
-def _combined(ranks: Ranks, local: Jacobian, weights: Tensor, skip: bool) -> list[Tensor]:
-    """Return `weights @ J`, from each rank's own rows and their factors."""
+def _combined(
+    ranks: Ranks, local: Jacobian | StreamedJacobian, weights: Tensor, skip: bool
+) -> list[Tensor]:
+    """Return `weights @ J`, from each rank's own rows and their factors, or its second pass."""
+    kept = local if isinstance(local, Jacobian) else local.kept
+    with ranks.together():
+        own = ranks.holding.weights(weights)
+        found = [] if kept is not None else local.combine(own, skip_unweighted=skip)
+        buffers = _buffers(local.inputs)
     gradients: list[Tensor] = []
-    for bucket in _in_buckets(local.inputs):
-        with ranks.together():
-            # The ranks' terms may cancel, so they are not rounded to a parameter's half precision.
-            precise = list(map(_stand_in, bucket))
-            rows = {at: local.blocks.get(len(gradients) + at) for at in range(len(bucket))}
-            blocks = {at: block for at, block in rows.items() if block and local.m}
-            own = ranks.holding.weights(weights)
-            terms = Jacobian(local.m, precise, blocks).combine(own, skip_unweighted=skip)
-        sum_over_ranks(ranks, terms)
-        with ranks.together():
-            gradients += map(laid_out_like, bucket, terms)
+
+    def form(bucket: list[Tensor], terms: list[Tensor]) -> None:
+        places = range(len(gradients), len(gradients) + len(bucket))
+        if kept is None:
+            terms += (found[at] for at in places)
+            return
+        rows = enumerate(map(kept.blocks.get, places))
+        # The ranks' terms may cancel, so they are not rounded to a parameter's half precision.
+        precise = Jacobian(
+            local.m, list(map(_stand_in, bucket)), {at: x for at, x in rows if x and local.m}
+        )
+        terms += precise.combine(own, skip_unweighted=skip)
+
+    with ranks.together_at_the_end() as attempt:
+        for bucket in _in_buckets(local.inputs):
+            terms: list[Tensor] = []
+            attempt(form, bucket, terms)
+            _add_up(ranks, terms or bucket, buffers, attempt)
+            attempt(gradients.extend, map(laid_out_like, bucket, terms))
     return gradients
 
 
@@ -192,22 +297,24 @@ def _by_columns(
     ranks: Ranks, local: Jacobian, aggregator: ColumnAggregator, scale: float
 ) -> Update:
     with ranks.together():
-        products, columns = _Products(ranks, aggregator, local.device), Columns(local)
+        products, columns = Products(ranks, aggregator, local.device), Columns(local)
         gradients = [tensor.new_zeros(tensor.shape) for tensor in local.inputs]
         flat = [(torch.view_as_real(g) if g.is_complex() else g).view(-1) for g in gradients]
+
+    def take(start: int, matrix: Tensor) -> None:
+        if ranks.reporting:
+            products.add(Jacobian.of_matrix(matrix))
+        torch.set_rng_state(stream)  # Each bucket is a shard of one and the same call.
+        vector = aggregator.columns(matrix.div_(scale), start, columns.count) * scale
+        for at, own, place in columns.spans(start, start + len(vector)):
+            flat[at][own] = vector[place]
+
     with ranks.one_random_stream():
         stream = torch.get_rng_state()
-        for start, matrix in _trade(ranks, local):
-            with ranks.together():
-                if ranks.reporting:
-                    products.add(Jacobian.of_matrix(matrix))
-                torch.set_rng_state(stream)  # Each bucket is a shard of one and the same call.
-                vector = aggregator.columns(matrix.div_(scale), start, columns.count) * scale
-                for at, own, place in columns.spans(start, start + len(vector)):
-                    flat[at][own] = vector[place]
+        _trade(ranks, local, take)
     sum_over_ranks(ranks, gradients)
     with ranks.together():
-        del flat
+        flat.clear()
         for at, tensor in enumerate(local.inputs):
             gradients[at] = laid_out_like(tensor, gradients[at])
     return Update(gradients, None, products.gramian(scale) if ranks.reporting else None)
@@ -233,20 +340,40 @@ def _by_mean_matrix(
 
 def sum_over_ranks(ranks: Ranks, tensors: Sequence[Tensor]) -> None:
     """Replace each tensor by its sum over the ranks, taken in float32 at least."""
-    kinds: dict[torch.dtype, list[Tensor]] = {}
+    with ranks.together():
+        buffers = _buffers(tensors)
+    with ranks.together_at_the_end() as attempt:
+        _add_up(ranks, tensors, buffers, attempt)
+
+
+def _buffers(tensors: Sequence[Tensor]) -> dict[torch.dtype, Tensor]:
+    """Return room for one bucket in each dtype that sums are taken in."""
+    sizes: Counter[torch.dtype] = Counter()
     for tensor in tensors:
-        kinds.setdefault(at_least_float32(tensor.dtype), []).extend(_pieces(tensor))
-    for dtype, pieces in kinds.items():
-        for bucket in _in_buckets(pieces):
-            with ranks.together():
-                sizes = [piece.numel() for piece in bucket]
-                flat = torch.empty(sum(sizes), dtype=dtype, device=bucket[0].device)
-                pairs = list(zip(bucket, flat.split(sizes), strict=True))
-                for piece, part in pairs:
-                    part.view(piece.shape).copy_(piece)
+        sizes[at_least_float32(tensor.dtype)] += tensor.numel()
+    return {
+        dtype: tensors[0].new_empty(min(size, max(1, BUCKET_BYTES // dtype.itemsize)), dtype=dtype)
+        for dtype, size in sizes.items()
+    }
+
+
+def _add_up(
+    ranks: Ranks, tensors: Sequence[Tensor], buffers: dict[torch.dtype, Tensor], attempt: Attempt
+) -> None:
+    """Do as `sum_over_ranks`. Once an `attempt` has failed, only the shapes of `tensors` count."""
+    for dtype, buffer in buffers.items():
+        own = (tensor for tensor in tensors if at_least_float32(tensor.dtype) == dtype)
+        for bucket in _in_buckets(piece for tensor in own for piece in _pieces(tensor)):
+            flat = buffer[: sum(sizes := [piece.numel() for piece in bucket])]
+            parts = [x.view(y.shape) for x, y in zip(flat.split(sizes), bucket, strict=True)]
+            attempt(_copy, parts, bucket)
             _summed(flat, ranks)
-            for piece, part in pairs:
-                piece.copy_(part.view(piece.shape))
+            attempt(_copy, bucket, parts)
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def _size(tensor: Tensor) -> int:

@@ -1,15 +1,20 @@
 """Jacobian descent on a model that `fully_shard` (FSDP2) has spread over the ranks.
 
 FSDP2 gathers each layer's parameters for its backward, and leaves in `.grad` this rank's shard of
-the ranks' mean gradient. So these passes are ordinary ones, which all ranks run in step.
+the ranks' mean gradient. All ranks run their passes in step.
 
-- Shared rows: a pass for each objective gives this rank's columns of its row.
-- Sharded rows: in pass j each rank differentiates its j-th objective, and measures the gradients
-  of each layer and drops them before they are averaged. A last pass applies the weights.
+Where the factors serve on every rank, a first pass reads each layer's rows while the layer is
+gathered, trades them and drops them. A second, ordinary pass applies the weights. Otherwise:
+
+- For norms of sharded rows: in pass j each rank differentiates its j-th objective, and measures
+  each layer's gradients and drops them before they are averaged. A last pass applies the weights.
+- For all else: a pass for each objective gives this rank's columns of its row.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 from typing import Any
 
@@ -17,26 +22,27 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._graph.graph import Graph
+from .._compute.core import Differentiation, Method
+from .._compute.stream import RefutedError
 from .._graph.objectives import Objectives
-from .._graph.passes import Request, differentiating
+from .._graph.passes import Passes, Request, differentiating
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_room
-from .._linalg.precision import plain_modes
 from .._linalg.rows import DenseRows, Rows
 from .._shared import fsdp_private
-from ..aggregation._apply import AnyAggregator, Needs, Update, needs
-from .exchange import aggregate_apart, weigh
+from .._shared import torch_private as private
+from .._shared.undo import Undo
+from ..aggregation._apply import AnyAggregator, Needs, Update, discards_rows, needs
+from .exchange import Products, Trader, aggregate_apart
 from .ranks import Ranks
 
 
-def shards_of(
-    graph: Graph, inputs: Sequence[Tensor], ranks: Ranks | None, *, everything: bool
-) -> "Shards | None":
+def shards_of(request: Request, ranks: Ranks | None) -> "Shards | None":
     """Return the FSDP2 model behind a graph and its inputs, or None if there is none."""
+    graph, inputs = request.graph, request.inputs
     tensors = [*inputs, *graph.leaves()] if fsdp_private.fsdp2_is_in_use() else inputs
     model = fsdp_private.Fsdp2(tensors)
-    if not model.groups and fsdp_private.FSDP2 not in graph.structure.kinds:
+    if not model.groups and not graph.nodes_named(fsdp_private.FSDP2):
         if any(fsdp_private.is_sharded(tensor) for tensor in inputs):
             raise RuntimeError(
                 "DTensor and FSDP1 parameters are not supported, except those of FSDP2's "
@@ -62,9 +68,11 @@ def shards_of(
             f"With FSDP2 all inputs must be sharded, but one of shape {tuple(outside[0].shape)} is "
             "not. Move it into the module that `fully_shard` wraps, or leave it out of `inputs`."
         )
-    asked = known if everything else set(map(id, inputs))
+    asked = known if request.all_parameters else set(map(id, inputs))
     pairs = [p for p in pairs if p[0].requires_grad and not asked.isdisjoint(map(id, p))]
-    return Shards(model, pairs, graph, ranks, everything)
+    return Shards(
+        model, pairs, request._replace(managed=known | set(map(id, request.others))), ranks
+    )
 
 
 class Shards:
@@ -80,9 +88,8 @@ class Shards:
         self,
         model: fsdp_private.Fsdp2,
         pairs: Sequence[tuple[Tensor, Tensor | None]],
-        graph: Graph,
+        request: Request,
         ranks: Ranks,
-        everything: bool,
     ) -> None:
         self._model, self._ranks = model, ranks
         # A module that has never run has no gathered parameters, and gets no gradient.
@@ -90,43 +97,52 @@ class Shards:
         self.gathered = [gathered for _, gathered in pairs if gathered is not None]
         if not self.gathered:
             raise ValueError("With FSDP2, `inputs` must hold a parameter that has been used.")
-        self._request = Request(graph, self.gathered, everything)
+        self._request = request._replace(inputs=self.gathered)
         self.description = f"{len(self.gathered)} in {len(model.groups)} groups"
-        self._squares: Tensor | None = None
+        # While a pass measures rows: what takes the gradients, and what to do before each layer.
+        self._take: Callable[[dict[int, Rows]], object] | None = None
+        self._at_each_layer: Callable[[], object] | None = None
         self._held = [group for group in model.groups if model.is_gathered(group)]
 
     def check(self, aggregator: AnyAggregator) -> None:
-        need = needs(aggregator)
-        if need is Needs.MATRIX or (self._ranks.mode == "sharded" and need is not Needs.NORMS):
+        if needs(aggregator) is Needs.MATRIX:
             raise TypeError(
-                'With FSDP2, `aggregator` must have `.weights(G)` for rows="shared" and be a '
-                f'NormAggregator for rows="sharded", with no forward hooks, but is {aggregator!r}.'
+                "With FSDP2, `aggregator` must have `.weights(G)` and no forward hooks, but is "
+                f"{aggregator!r}."
             )
 
     def aggregate(
-        self, objectives: Objectives, aggregator: AnyAggregator, scale: float, *, combine: bool
+        self,
+        objectives: Objectives,
+        aggregator: AnyAggregator,
+        scale: float,
+        method: Method,
+        *,
+        combine: bool,
+        may_free: bool,
     ) -> Update:
         """Return the update, in DTensors. Every `.grad` stays as it was."""
-        ranks = self._ranks
-        if ranks.mode == "sharded" and ranks.reporting:
-            raise RuntimeError(
-                'FSDP2 is not supported with rows="sharded" and a `report`, which needs the '
-                "Gramian. Leave out the `report`."
-            )
+        ranks, model, request = self._ranks, self._model, self._request
         with ranks.together():
-            if combine and self._model.has_unreduced_gradients():
+            if combine and model.has_unreduced_gradients():
                 raise RuntimeError(
                     "FSDP2 holds gradients of an earlier backward that it has not reduced, and "
                     "they would miss this step. Keep `set_requires_gradient_sync` on for that."
                 )
-        with self._model.set_aside(), differentiating(self._request), self._in_step():
-            if ranks.mode == "shared":
-                shard, reached = self._shard_of_rows(objectives)
-                with plain_modes(shard.inputs):
-                    update = aggregate_apart(ranks, shard, None, aggregator, scale, combine=combine)
-                del shard
-            else:
-                update, reached = self._by_norms(objectives, aggregator, scale, combine)
+        with model.set_aside(request.others), differentiating(request), self._in_step():
+            with ranks.together():
+                self._gather_on_demand()
+                products = Products(ranks, aggregator, self.gathered[0].device)
+            update = None
+            if self._by_factors(objectives, method, products) or self._by_norms(
+                objectives, products
+            ):
+                update = Update([], *products.weigh(scale))
+            # A weighted pass cannot leave out a row that is not finite.
+            if update is None or (discards_rows(aggregator) and not _is_finite(update.gramian)):
+                update, reached = self._by_rows(objectives, aggregator, scale, combine)
+            elif combine:
+                update, reached = self._weighted(objectives, update, may_free)
             if not combine:  # The trainer's pass is still to come.
                 with ranks.together():
                     self._gather_held()
@@ -153,72 +169,174 @@ class Shards:
     def _locals(self) -> list[Tensor]:
         return [_local(parameter) for parameter in self.parameters]
 
-    def _shard_of_rows(self, objectives: Objectives) -> tuple[Jacobian, set[int]]:
-        ranks, layout = self._ranks, self._ranks.layout
+    def _by_factors(self, objectives: Objectives, method: Method, products: Products) -> bool:
+        """Add the rows to `products` in one pass, if that works on every rank."""
+        ranks, like = self._ranks, Jacobian(objectives.count, self.gathered, {})
         with ranks.together():
-            shards, m = self._locals(), layout.m
-            require_room(m, shards, "This rank's shard of the Jacobian", "Use fewer objectives.")
-            stacked = [shard.new_zeros(m, *shard.shape) for shard in shards]
-        own, reached = {row: at for at, row in enumerate(ranks.holding.places)}, set[int]()
-        for row, share in enumerate(layout.shares.tolist()):
-            weights = torch.zeros(objectives.count, dtype=torch.float64, device="cpu")
-            if row in own:
-                weights[own[row]] = share * ranks.size
-            # If some ranks lack this objective, all run their whole graphs, to stay in step.
-            found = self._pass(objectives, weights, whole=share != 1 / ranks.size)
-            for at, gradient in found.items():
-                stacked[at][row] = gradient
-            reached.update(found)
-            del found
-        blocks: dict[int, Rows] = {at: DenseRows(x) for at, x in enumerate(stacked) if x.numel()}
-        return Jacobian(m, shards, blocks), reached
+            stream = Differentiation(self._request, objectives, method).first_way()
+            if stream is not None:
+                stream.needs_linearity = True
+            is_usable = stream is not None and not stream.ownership.shared
+            # A rank with at most one objective has its row in the gradient of an ordinary pass.
+            passes = int(objectives.count < 2 and (ranks.mode == "sharded" or ranks.layout.m > 1))
+            if stream is not None and is_usable and not stream.is_refuted_at_once():
+                passes = len(stream.ownership.groups)
+        counts = set(ranks.gather_json(passes))
+        if len(counts) > 1 or 0 in counts:
+            return False
 
-    def _by_norms(
-        self, objectives: Objectives, aggregator: AnyAggregator, scale: float, combine: bool
+        trader, strays = Trader(ranks, like, products), list[object]()
+
+        def add(blocks: dict[int, Rows]) -> None:
+            if not products.rows_stay:
+                trader.add(blocks)
+            elif blocks:
+                products.add(Jacobian(like.m, like.inputs, blocks), ranks.holding)
+
+        late = {id(self.gathered[at]) for at in stream.late_inputs()} if stream else set()
+        groups = self._model.groups
+        stay = ranks.any([any(id(t) in late for _, t in self._model.parameters(g)) for g in groups])
+        with Undo() as undo:
+            undo.set(self, "_at_each_layer", None if products.rows_stay else trader.trade)
+            # In a pass that ends at the sites, a gradient has come by another way than the graph.
+            undo.set(self, "_take", strays.extend if stream else add)
+            self._model.keep_gathered(list(compress(groups, stay)), undo)
+            with ranks.together():
+                if stream is None:
+                    self._pass(objectives, torch.ones(like.m, dtype=torch.float64, device="cpu"))
+                else:
+                    self._gather_held()
+                    try:
+                        stream.run(lambda at, rows: add({at: rows}))
+                    except RefutedError as error:
+                        strays.append(error)
+        if ranks.any([bool(strays)])[0]:
+            products.clear()
+            return False
+        if not products.rows_stay:
+            trader.trade(is_done=True)
+        return True
+
+    def _by_norms(self, objectives: Objectives, products: Products) -> bool:
+        """Add the norms of sharded rows to `products`, a row of each rank in each pass."""
+        ranks, holding = self._ranks, self._ranks.holding
+        if not products.rows_stay:
+            return False
+
+        def take(row: int, blocks: dict[int, Rows]) -> None:
+            if blocks and row < objectives.count:
+                one = holding._replace(places=holding.places[row : row + 1])
+                products.add(Jacobian(1, self.gathered, blocks), one)
+
+        for row in range(max(len(each.places) for each in ranks.layout.holdings)):
+            with Undo() as undo, ranks.together():
+                undo.set(self, "_take", functools.partial(take, row))
+                self._pass(
+                    objectives, (torch.arange(objectives.count, device="cpu") == row).double()
+                )
+        return True
+
+    def _weighted(
+        self, objectives: Objectives, update: Update, free: bool
     ) -> tuple[Update, set[int]]:
-        ranks, places = self._ranks, self._ranks.holding.places
-        device = self.gathered[0].device
-        squares = torch.zeros(ranks.layout.m, dtype=torch.float64, device=device)
-        for row in range(max(len(holding.places) for holding in ranks.layout.holdings)):
-            self._squares = squares[places[row]] if row < len(places) else squares.new_zeros(())
-            unit = torch.arange(objectives.count, device="cpu") == row
-            self._pass(objectives, unit.double(), whole=True)
-        self._squares = None
-        dist.all_reduce(squares, group=ranks.group)
-        with plain_modes([squares]):
-            weights = weigh(ranks, aggregator, squares / scale**2)
-        if not combine:
-            return Update([], weights, None), set()
-        found = self._pass(
-            objectives, ranks.holding.weights(weights).cpu() * ranks.size, whole=True
-        )
+        """Take the update from an ordinary pass. Also return the inputs that it has reached."""
+        ranks, count = self._ranks, len(self.parameters)
+        assert update.weights is not None
         with ranks.together():
+            weights = ranks.holding.weights(update.weights) * ranks.size
+            found = self._pass(objectives, weights, last=True, free=free)
             shards = enumerate(self._locals())
             gradients = [found[at] if at in found else torch.zeros_like(x) for at, x in shards]
-        return Update(gradients, weights, None), set(found)
+        others = {at - count: gradient for at, gradient in found.items() if at >= count}
+        return update._replace(gradients=gradients, others=others), set(found).intersection(
+            range(count)
+        )
 
-    def _pass(self, objectives: Objectives, weights: Tensor, *, whole: bool) -> dict[int, Tensor]:
-        """Back-propagate a weighted sum, and return the shards that it gave, by position."""
-        with self._ranks.together():
-            self._gather_held()
-            parts = weights.split([output.numel() for output in objectives.outputs])
-            starts = [
-                (output, part.to(output).view(output.shape))
-                for output, part in zip(objectives.outputs, parts, strict=True)
-                if whole or part.any()
-            ]
-            outputs, seeds = zip(*starts, strict=True)
-            torch.autograd.backward(outputs, seeds, retain_graph=True, inputs=self.gathered)
-            if self._model.has_unreduced_gradients():
-                raise RuntimeError(
-                    "FSDP2 is not supported with an objective that uses parameters outside their "
-                    "module's forward, as it does not reduce those gradients. Move that use inside."
-                )
+    def _by_rows(
+        self, objectives: Objectives, aggregator: AnyAggregator, scale: float, combine: bool
+    ) -> tuple[Update, set[int]]:
+        """Aggregate this rank's shard of each row. Also return the inputs that any has reached."""
+        ranks, layout, count = self._ranks, self._ranks.layout, len(self.parameters)
+        with ranks.together():
+            tensors, m = [*self._locals(), *self._request.others], layout.m
+            require_room(m, tensors, "This rank's shard of the Jacobian", "Use fewer objectives.")
+            stacked = [tensor.new_zeros(m, *tensor.shape) for tensor in tensors]
+        own, reached = {row: at for at, row in enumerate(ranks.holding.places)}, set[int]()
+        for row, share in enumerate(layout.shares.tolist()):
+            with ranks.together():
+                weights = torch.zeros(objectives.count, dtype=torch.float64, device="cpu")
+                if row in own:
+                    weights[own[row]] = share * ranks.size
+                # If some ranks lack this objective, all run their whole graphs, to stay in step.
+                whole, last = share != 1 / ranks.size, combine and row == m - 1
+                for at, gradient in self._pass(objectives, weights, whole=whole, last=last).items():
+                    stacked[at][row] = gradient
+                    reached.add(at)
+        blocks: dict[int, Rows] = {at: DenseRows(x) for at, x in enumerate(stacked) if x.numel()}
+        shard = Jacobian(m, tensors[:count], {at: x for at, x in blocks.items() if at < count})
+        # With HSDP several ranks have each shard, and the sum of their Gramians counts it so often.
+        scale *= math.sqrt(self._model.replicas())
+        update = aggregate_apart(ranks, shard, None, aggregator, scale, combine=combine)
+        assert update.weights is not None
+        others = {
+            at - count: blocks[at].combine(update.weights)
+            for at in blocks.keys() & reached
+            if at >= count
+        }
+        return update._replace(others=others), reached.intersection(range(count))
+
+    def _pass(
+        self,
+        objectives: Objectives,
+        weights: Tensor,
+        *,
+        whole: bool = True,
+        last: bool = False,
+        free: bool = False,
+    ) -> dict[int, Tensor]:
+        """Back-propagate a weighted sum. Return by position the shards, then the `others`'."""
+        request, graph = self._request, self._request.graph
+        self._gather_held()
+        parts = weights.split([output.numel() for output in objectives.outputs])
+        seeds = [
+            (root, part.to(output).view(output.shape))
+            for root, output, part in zip(
+                graph.structure.roots, objectives.outputs, parts, strict=True
+            )
+            if whole or part.any()
+        ]
+        ends = list(filter(None, map(graph.edge_of, [*self.gathered, *request.others])))
+        if ends:
+            Passes(request, ends).accumulate(seeds, last=last, free=free)
+        if self._model.has_unreduced_gradients():
+            raise RuntimeError(
+                "FSDP2 is not supported with an objective that uses parameters outside their "
+                "module's forward, as it does not reduce those gradients. Move that use inside."
+            )
         found = {}
-        for at, parameter in enumerate(self.parameters):
-            if parameter.grad is not None:
-                found[at], parameter.grad = _local(parameter.grad), None
+        for at, tensor in enumerate([*self.parameters, *request.others]):
+            if (gradient := tensor.grad) is not None:
+                found[at] = _local(gradient) if at < len(self.parameters) else gradient.to_dense()
+                tensor.grad = None
         return found
+
+    def _gather_on_demand(self) -> None:
+        """Gather a layer for any node that needs its weights before FSDP2 would.
+
+        FSDP2 waits for a gradient of the layer's output, which an auxiliary loss goes around.
+        """
+        graph, model = self._request.graph, self._model
+        groups = {
+            private.memory_of(gathered): group
+            for group in model.groups
+            for _, gathered in model.parameters(group)
+            if gathered is not None
+        }
+        for node in graph.structure.order:
+            for slot in private.saved_slots(graph.node(node)):
+                is_tensor = slot.unpack_hook is None and isinstance(slot.data, Tensor)
+                if is_tensor and (group := groups.get(private.memory_of(slot.data))) is not None:
+                    graph.before_node[node] = functools.partial(model.enter_backward, group)
 
     def _gather_held(self) -> None:
         """Gather what forward left gathered: the losses may have used it outside the model."""
@@ -231,31 +349,43 @@ class Shards:
 
         A rank that has failed, or whose graph differs, is then noticed, and not waited for.
         """
-        model, ranks, wanted = self._model, self._ranks, set(map(id, self.gathered))
+        model, ranks = self._model, self._ranks
+        positions = {id(tensor): at for at, tensor in enumerate(self.gathered)}
         numbers = {id(group): number for number, group in enumerate(model.groups)}
 
-        def before_gathering(group: Any) -> None:
-            ranks.meet(1 + 3 * numbers[id(group)])
+        def entering(group: Any) -> None:
+            if self._at_each_layer is not None:
+                with private.without_overrides():
+                    self._at_each_layer()
 
-        def before_reducing(group: Any) -> None:
-            tensors = [t for _, t in model.parameters(group) if t is not None and id(t) in wanted]
-            if self._squares is not None:
+        def gathering(group: Any) -> None:
+            ranks.meet(1 + 2 * numbers[id(group)])
+
+        def reducing(group: Any) -> None:
+            tensors = [
+                t for _, t in model.parameters(group) if t is not None and id(t) in positions
+            ]
+            if self._take is not None:
+                blocks: dict[int, Rows] = {}
                 for tensor in tensors:
                     if (gradient := tensor.grad) is not None and gradient.numel():
-                        row = Jacobian(1, [gradient], {0: DenseRows(gradient.to_dense()[None])})
-                        self._squares += row.squared_norms()[0]
+                        blocks[positions[id(tensor)]] = DenseRows(gradient.to_dense()[None])
                     tensor.grad = None
+                self._take(blocks)
             elif tensors:
                 # All ranks must send gradients for the same parameters.
-                ranks.meet(2 + 3 * numbers[id(group)])
+                ranks.meet(2 + 2 * numbers[id(group)])
                 used = ranks.any([tensor.grad is not None for tensor in tensors])
-                for tensor, is_used in zip(tensors, used, strict=True):
-                    if is_used and tensor.grad is None:
+                for tensor in compress(tensors, used):
+                    if tensor.grad is None:
                         tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype)
-                ranks.meet(3 + 3 * numbers[id(group)])
 
-        with model.announcing(before_gathering, before_reducing):
+        with model.announcing(entering, gathering, reducing):
             yield
+
+
+def _is_finite(gramian: Tensor | None) -> bool:
+    return gramian is None or bool(gramian.diagonal().isfinite().all())
 
 
 class _WithZeros(torch.autograd.Function):

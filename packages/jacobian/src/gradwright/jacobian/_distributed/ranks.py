@@ -4,20 +4,25 @@ import contextlib
 import hashlib
 import json
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._graph.graph import Graph
 from .._shared import fsdp_private
+from .._shared import torch_private as private
+from .._shared.graph import live_instances
 from ..aggregation._names import Names
 from .layout import Holding, Layout, layout_of, odd_one_out
 
 RowMode = Literal["shared", "sharded"]
+Attempt = Callable[..., None]
 
 _devices: "weakref.WeakKeyDictionary[dist.ProcessGroup, torch.device]" = weakref.WeakKeyDictionary()
 
@@ -54,14 +59,19 @@ class Declaration:
         self.settings[setting] = f"{len(tensors)} tensors with {size} elements ({layout})"
         self.remedies[setting] = " List the same tensors, in one order, on every rank."
 
-    def describe_found(
-        self, name: str, tensors: Sequence[Tensor], graph: Graph, names: Names | None
-    ) -> None:
+    def describe_found(self, name: str, tensors: Sequence[Tensor], names: Names | None) -> None:
         """For tensors found in the graph, which may come in another order on another rank."""
         values: list[object] = list(map(_digest, _samples(tensors)))
-        tasks = names.present if names else ()
-        if len(set(values)) < len(values):  # only their places in the graph tell equal ones apart
-            values += [graph.structure.names, graph.structure.inputs, tasks]
+        tasks, counts = names.present if names else (), Counter(values)
+        # Equal ones, such as the weights of new norms, are told apart by their places in a module.
+        equal = [at for at, value in enumerate(values) if counts[value] > 1]
+        for at, place in zip(equal, _places([tensors[at] for at in equal]), strict=True):
+            values[at] = values[at], place
+        if len(set(values)) < len(values):
+            raise ValueError(
+                f"The default `{name}` holds tensors of equal values that no module tells apart, "
+                f"so the ranks cannot match them up. Pass `{name}`, in one order on every rank."
+            )
         values.append(sorted(tasks))  # The heads of different tasks may have started out equal.
         setting = f"the default `{name}`"
         self.settings[setting] = f"{len(tensors)} tensors ({_digest(values)})"
@@ -114,6 +124,27 @@ class Ranks:
                 self._first_failure(error, 0)
             raise
         self.meet(0)
+
+    @contextlib.contextmanager
+    def together_at_the_end(self) -> Iterator[Attempt]:
+        """For a run of collectives whose buffers exist, with work between them that may fail.
+
+        It yields a function that does such work unless some has failed. The ranks take part in all
+        collectives regardless, and raise together afterwards.
+        """
+        errors: list[Exception] = []
+
+        def attempt(work: Callable[..., object], *args: object) -> None:
+            try:
+                if not errors:
+                    work(*args)
+            except Exception as error:
+                errors.append(error)
+
+        yield attempt
+        with self.together():
+            if errors:
+                raise errors.pop()
 
     def meet(self, place: int) -> None:
         """Raise on all ranks unless all have come to the same numbered `place`."""
@@ -249,6 +280,26 @@ def refuse_collective_backward(graph: Graph) -> None:
                 "`group`: its backward mixes the ranks' rows. Replace SyncBatchNorm by another "
                 "normalisation, and detach tensors before gathering them from other ranks."
             )
+
+
+_known_places = WeakIdKeyDictionary()
+
+
+def _places(tensors: Sequence[Tensor]) -> list[str]:
+    """Return each parameter's name in the outermost modules that hold it, if any do.
+
+    No tensor leads to its module, so the first call for it searches the garbage collector.
+    """
+    if missing := {id(tensor): tensor for tensor in tensors if tensor not in _known_places}:
+        modules = [m for m in live_instances(nn.Module) if private.CHILDREN in vars(m)]
+        inner = {id(child) for module in modules for child in module.children()}
+        names: dict[int, set[str]] = {key: set() for key in missing}
+        for module in modules:
+            for name, parameter in () if id(module) in inner else module.named_parameters():
+                names.get(id(parameter), set()).add(f"{type(module).__name__}.{name}")
+        for key, tensor in missing.items():
+            _known_places[tensor] = min(names[key], key=lambda n: (-len(n), n), default="")
+    return [_known_places[tensor] for tensor in tensors]
 
 
 def _samples(tensors: Sequence[Tensor]) -> list[tuple[tuple[int, ...], list[float]]]:

@@ -17,11 +17,13 @@ from . import readers
 from .inside import inside_of
 from .structure import Edge, Structure, structure_of
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
 
 def is_plain(tensor: Tensor) -> bool:
     return (
-        type(tensor) in (Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
+        type(tensor) in _PLAIN_TYPES
+        and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_complex())
     )
 
@@ -42,6 +44,7 @@ class Graph:
         moved: For each tensor of the user's state that was put back, whether it had changed.
         has_advanced: Whether a pass has run after which that state was not put back.
         is_freed: Whether a pass has freed saved tensors.
+        before_node: What each pass is to call before it runs some of the nodes.
         can_batch: False if a backward pass must not run under vmap.
     """
 
@@ -49,6 +52,7 @@ class Graph:
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
         self._description = description = readers.describe(outputs)
+        self._nodes: dict[int, Node] = {}
         structure = structure_of(description)
         compiled = ((at, inside_of(self.node(at))) for at in structure.named(private.COMPILED))
         if insides := {at: inside for at, inside in compiled if inside is not None}:
@@ -61,6 +65,7 @@ class Graph:
             self.hooked |= description.tensor_hooks | description.node_hooks
             self.retains_grads = bool(description.retained)
         self._grads_kept_by: Undo | None = None
+        self.before_node: dict[int, Callable[[], object]] = {}
         self.moved: list[Tensor] = []
         self.has_advanced = self.is_freed = False
         foreign = {at: self.node(at) for at in structure.foreign}
@@ -100,14 +105,16 @@ class Graph:
         return node in self._leaves and bool(private.tensor_hooks(self._leaves[node]))
 
     def node(self, number: int) -> Node:
-        node: Node = self._description.node(number)
+        if (node := self._nodes.get(number)) is None:
+            node = self._nodes[number] = self._description.node(number)
         return node
 
     def number_of(self, node: Node) -> int | None:
         return next((at for at in self.structure.named(node.name()) if self.node(at) is node), None)
 
     def nodes_named(self, name: str) -> list[Node]:
-        return list(map(self.node, self.structure.named(name)))
+        """Return the nodes of one of torch's own Functions, and of no other that has its name."""
+        return list(filter(private.is_torchs_function, map(self.node, self.structure.named(name))))
 
     def gradient_edges(self, edges: Iterable[Edge]) -> list[GradientEdge]:
         return [GradientEdge(self.node(node), output) for node, output in edges]

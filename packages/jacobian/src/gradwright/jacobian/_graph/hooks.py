@@ -71,6 +71,7 @@ class HookWatch:
 
     Attributes:
         nodes: Where `receive` must be called before the node runs, and `send` after it.
+        has_acted: If strict, whether a hook has changed a gradient, or may have.
         spoiled_the_pass: Whether there was a sum that only the engine could have made.
     """
 
@@ -82,6 +83,7 @@ class HookWatch:
         *,
         sealing: bool = True,
         strict: bool = False,
+        urgent: bool = False,
     ) -> None:
         """Set up a watch.
 
@@ -90,9 +92,11 @@ class HookWatch:
             edges: Each edge to watch, once for every gradient that will be sent to it.
             nodes: The nodes that will run, and send or receive along those.
             sealing: False if all of these edges are known to have hooks.
-            strict: Whether to raise `HookActedError` unless the hooks only look.
+            strict: Whether to check that the hooks only look.
+            urgent: Whether to raise `HookActedError` as soon as one does more.
         """
-        self.nodes, self.spoiled_the_pass = nodes, False
+        self.nodes, self._urgent = nodes, urgent
+        self.spoiled_the_pass = self.has_acted = False
         self._graph, self._sealing, self._strict = graph, sealing, strict
         self._awaited = Counter(edges)
         self._delivered: dict[Edge, weakref.ref[Tensor]] = {}
@@ -164,6 +168,8 @@ class HookWatch:
             is_doubtful = self.spoiled_the_pass or edge[0] in self._node_hooks
             if is_replaced or is_doubtful or self._was_written(edge):
                 self._graph.hooked.add(edge[0])
+                self.has_acted = True
+            if self.has_acted and self._urgent:
                 sent_now = {other: pair[1] for other, pair in self._sent.items()}
                 originals = {other: pair[0] for other, pair in self._originals.items()}
                 raise HookActedError(self._held | sent_now | originals)

@@ -1,5 +1,6 @@
 """The entries of the ops that have no site rule. Those that have one are entered in `sites/`."""
 
+from .._shared.fsdp_private import DDP_SINK, FSDP2
 from . import routes
 from .ops import OPS, Op
 from .passages import (
@@ -13,6 +14,9 @@ from .passages import (
     stacked,
     transposed,
 )
+
+# The nodes on which FSDP2, DDP and module hooks hang their work.
+OPS.add(f"{FSDP2} {DDP_SINK} BackwardHookFunctionBackward", Op(identity=True))
 
 # Rearrangements.
 OPS.add(

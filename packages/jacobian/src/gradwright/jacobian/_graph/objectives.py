@@ -53,6 +53,9 @@ class Objectives:
         seeds = []
         for position in self.involved(start, stop):
             output = self.outputs[position]
+            if output.numel() == 1 == stop - start:
+                seeds.append((position, torch.ones_like(output)[None]))
+                continue
             rows = output.new_zeros(stop - start, output.numel())
             rows.diagonal(start - self._starts[position]).fill_(1)
             seeds.append((position, rows.view(stop - start, *output.shape)))

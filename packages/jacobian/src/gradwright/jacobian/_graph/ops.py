@@ -81,6 +81,7 @@ class Op:
         mixes: Whether it surely mixes the dimensions that do not pass. A matrix product does not,
             since zeros in the data may keep samples apart, and so measuring is worth a try.
         every_output: Whether `passage` and `route` hold for the outputs after the first.
+        identity: Whether it hands output k's cotangent to slot k, if the Function is torch's own.
         declared: Whether `passage` is a user's, and may depend on what the cache cannot see.
     """
 
@@ -93,6 +94,7 @@ class Op:
     reads_data: bool = False
     mixes: bool = False
     every_output: bool = False
+    identity: bool = False
     declared: bool = False
 
 

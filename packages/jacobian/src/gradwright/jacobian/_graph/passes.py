@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .._shared.ops.correct import correct
 from .._shared.ops.table import OPS as DERIVATIVES
 from .._shared.undo import Undo
 from .graph import Graph
-from .hooks import Gradients, HookWatch, Seeds
+from .hooks import Gradients, HookActedError, HookWatch, Seeds
 from .side_effects import SideEffects, Snapshot
 from .structure import Edge
 
@@ -39,12 +39,14 @@ class Request(NamedTuple):
     Attributes:
         all_parameters: Whether `inputs` stands for every parameter, so that none may be hidden.
         others: Leaves that have no columns in the Jacobian, but get the weighted gradient.
+        managed: The ids of the leaves whose `.grad` is left to FSDP2.
     """
 
     graph: Graph
     inputs: Sequence[Tensor]
     all_parameters: bool = False
     others: Sequence[Tensor] = ()
+    managed: Collection[int] = ()
 
     def wants(self, leaf: Tensor) -> bool:
         is_hidden = self.all_parameters and isinstance(leaf, nn.Parameter)
@@ -137,6 +139,11 @@ class Passes:
             self._watched.update(edge for edge, _ in seeds)
         return self._run(seeds, _Pass(self, last=last, free=free))
 
+    def accumulate(self, seeds: Seeds, *, last: bool, free: bool) -> None:
+        """As `run`, but add to the targets' `.grad`. It is not watched, so it is never repeated."""
+        self._watchable = False
+        self._run(seeds, _Pass(self, last=last, free=free, accumulate=True))
+
     def record(self, seeds: Seeds) -> list[Tensor | None]:
         """As `run`, with `create_graph`. A watch would cut the gradients off their history."""
         if self._watchable:
@@ -170,19 +177,22 @@ class Passes:
         graph, starts = self.request.graph, [edge for edge, _ in seeds]
         watch = None
         if self.may_hide_hooks(starts):
-            watch = self._watch(starts, self._watched, None, strict=one.tests is not None)
+            watch = self._watch(starts, self._watched, None, one)
         elif one.tests is not None and graph.hooked:
-            watch = self._watch(starts, (), graph.hooked, strict=True)
+            watch = self._watch(starts, (), graph.hooked, one)
         found = one.run(seeds, watch)
         if watch is not None:
             self._watched |= watch.finish().union(starts)
             if watch.spoiled_the_pass:
                 self._assume_hooks()
+            if watch.has_acted:
+                raise HookActedError({})
+            if watch.spoiled_the_pass:
                 return self._run(seeds, one)
         return found
 
     def _watch(
-        self, starts: Sequence[Edge], known: Collection[Edge], only: set[int] | None, strict: bool
+        self, starts: Sequence[Edge], known: Collection[Edge], only: set[int] | None, one: "_Pass"
     ) -> HookWatch:
         """Watch the edges below `starts` that are not `known`; if `only`, those of these nodes."""
         graph, structure = self.request.graph, self.request.graph.structure
@@ -194,7 +204,8 @@ class Passes:
         if only is not None:
             senders = {above for node in receivers for above, _ in structure.consumers[node]}
             nodes = [node for node in nodes if node in senders or node in receivers]
-        return HookWatch(graph, edges, nodes, sealing=only is None, strict=strict)
+        strict = one.tests is not None
+        return HookWatch(graph, edges, nodes, sealing=only is None, strict=strict, urgent=one.free)
 
 
 class _Pass:
@@ -212,9 +223,11 @@ class _Pass:
         last: bool = False,
         free: bool = False,
         create_graph: bool = False,
+        accumulate: bool = False,
     ) -> None:
+        self._accumulate = accumulate
         self._passes, self._graph, self._visit = passes, passes.request.graph, visit
-        self.tests, self._last, self._free, self._create_graph = tests, last, free, create_graph
+        self.tests, self._last, self.free, self._create_graph = tests, last, free, create_graph
         self._thread = threading.get_ident()
         self._visited: dict[int, list[int]] = {}
         for node, output in passes.targets if visit else ():
@@ -222,10 +235,12 @@ class _Pass:
                 self._visited.setdefault(node, []).append(output)
         self._changed = {node for node, _ in passes.changes}
         self._tested = passes.running.intersection(tests or ())
-        self._guarded = frozenset() if last else passes.running & self._graph.functions
+        self._guarded = frozenset() if free else passes.running & self._graph.functions
         self._snapshots: dict[int, Snapshot] = {}
         self._watch: HookWatch | None = None
         self._id = -1
+        devices = {x.device for x in passes.request.inputs if x.is_cuda} if visit else ()
+        self._streams = {device: torch.cuda.current_stream(device) for device in devices}
 
     def run(self, seeds: Seeds, watch: HookWatch | None) -> list[Tensor | None]:
         graph, passes, self._watch = self._graph, self._passes, watch
@@ -236,7 +251,9 @@ class _Pass:
         after = self._tested.union(self._guarded, watch.nodes if watch else ())
         with Undo() as undo:
             undo.later(self._restore_all)
-            for node in after.union(inner, self._changed):
+            for node in after.union(
+                inner, self._changed, passes.running & graph.before_node.keys()
+            ):
                 shared = graph.add_hook(undo, node, functools.partial(self._before, node), True)
                 if node in after:
                     shared |= graph.add_hook(
@@ -244,7 +261,7 @@ class _Pass:
                     )
                 if shared and watch is not None:
                     watch.found_node_hook(node)
-            if after or inner or self._changed:
+            if after or inner or self._changed or graph.before_node:
                 # With every node run in this thread, hooks can tell this pass from any other.
                 undo.enter_context(torch.autograd.set_multithreading_enabled(False))
             if watch is not None:
@@ -253,27 +270,29 @@ class _Pass:
                 seeds = [(edge, seed) for edge, seed in sent if seed is not None]
             starts, stops = graph.gradient_edges(e for e, _ in seeds), graph.gradient_edges(ends)
             graph.has_advanced |= self._last
-            graph.is_freed |= self._free
-            self._effects = SideEffects(
-                graph, passes.request.wants, undo, rewind=not self._last, refill=not self._free
+            graph.is_freed |= self.free
+            request, kept = passes.request, {"rewind": not self._last, "refill": not self.free}
+            self._effects = SideEffects(graph, request.wants, request.managed, undo, **kept
             )
             with self._effects:
                 found = private.run_backward(
                     starts,
                     [seed for _, seed in seeds],
                     stops,
-                    keep_graph=not self._free,
+                    keep_graph=not self.free,
                     create_graph=self._create_graph,
+                    accumulate=self._accumulate,
                     silent=private.in_transform(),  # vmap warns of each op that it loops over.
                 )
                 del seeds
-                with private.mode_set_aside():
-                    found = tuple(map(watch.receive, ends, found)) if watch else found
-                    results = list(map(_defined, found))
+                results = private.without_last_mode(self._received_at_ends, ends, found)
                 del found
                 if self._visit is not None:
                     self._visit_ends(ends, results)
         return results
+
+    def _received_at_ends(self, ends: Sequence[Edge], found: Gradients) -> list[Tensor | None]:
+        return list(map(_defined, map(self._watch.receive, ends, found) if self._watch else found))
 
     def _visit_ends(self, ends: Sequence[Edge], gradients: list[Tensor | None]) -> None:
         """Visit the nodes that have not run, with what the pass has recomputed for them."""
@@ -285,26 +304,60 @@ class _Pass:
         with private.recomputations_of(self._id):
             while by_node:
                 node, cotangents = by_node.popitem()
-                with private.Rereading(self._graph.node(node), True), private.mode_set_aside():
-                    self._hand_over(node, cotangents)
+                self._at_node(self._hand_over, node, cotangents, done=True)
+                del cotangents
+
+    def _at_node(
+        self, work: Callable[..., Any], node: int, given: object, done: bool = False
+    ) -> Any:
+        """Do our own work where the node's saved tensors can be read, and `SideEffects` is off."""
+        if slots := private.checkpointed_slots(self._graph.node(node)):
+            self._id = self._id if done else private.running_backward_id()
+            with private.rereading(slots, done=done):
+                return private.without_last_mode(work, node, given)
+        return private.without_last_mode(work, node, given)
 
     def _hand_over(self, node: int, cotangents: dict[int, Tensor]) -> None:
         assert self._visit is not None
         if self.tests is None and self._graph.hooked:  # A hook further down may write to them.
             cotangents = {output: cotangent.clone() for output, cotangent in cotangents.items()}
-        self._visit(node, cotangents)
+        if self._streams:
+            self._visit_on_callers_stream(node, cotangents)
+        else:
+            self._visit(node, cotangents)
 
-    def _before(self, node: int, gradients: Gradients) -> Gradients | None:
+    def _visit_on_callers_stream(self, node: int, cotangents: dict[int, Tensor]) -> None:
+        """A node runs on the CUDA stream of its forward, but what a visit adds to is on one."""
+        assert self._visit is not None
+        device = next(iter(cotangents.values())).device
+        if (ours := self._streams.get(device)) is None:
+            self._visit(node, cotangents)
+            return
+        for tensor in (*cotangents.values(), *private.resident_tensors(self._graph.node(node))):
+            if tensor.device == device and tensor.layout == torch.strided:
+                tensor.record_stream(ours)  # It may be kept, and is then read and freed there.
+        if (theirs := torch.cuda.current_stream(device)) == ours:
+            self._visit(node, cotangents)
+            return
+        ours.wait_stream(theirs)
+        with torch.cuda.stream(ours):
+            self._visit(node, cotangents)
+        theirs.wait_stream(ours)
+
+    def _before(self, node: int, given: Gradients) -> Gradients | None:
         if threading.get_ident() != self._thread:
             return None
+        if node in self._graph.before_node:
+            self._graph.before_node[node]()
+        gradients = given
         if self._watch is not None or node in self._changed:
-            with private.mode_set_aside():
-                gradients = tuple([self._received((node, at), g) for at, g in enumerate(gradients)])
+            gradients = private.without_last_mode(self._all_received, node, given)
         if node in self._visited or node in self._tested or node in self._guarded:
-            self._id = private.running_backward_id()
-            with private.Rereading(self._graph.node(node)), private.mode_set_aside():
-                return self._work_at(node, gradients)
-        return gradients
+            gradients = self._at_node(self._work_at, node, gradients)
+        return None if gradients is given else gradients
+
+    def _all_received(self, node: int, gradients: Gradients) -> Gradients:
+        return tuple([self._received((node, at), g) for at, g in enumerate(gradients)])
 
     def _received(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
         if self._watch is not None:
@@ -317,7 +370,7 @@ class _Pass:
         if cotangents := {at: g for at in outputs if (g := _defined(gradients[at])) is not None}:
             self._hand_over(node, cotangents)
         if node in self._guarded:
-            self._snapshots[node] = Snapshot(self._graph.node(node))
+            self._snapshots[node] = Snapshot(self._graph.node(node), advancing=self._last)
         if self.tests is not None and node in self._tested:
             self.tests[node].before(gradients, functools.partial(self._apply_alone, node))
         if node in self._guarded:  # Fused kernels overwrite their cotangents too.
@@ -333,16 +386,18 @@ class _Pass:
     def _after(self, node: int, produced: Gradients, received: Gradients) -> Gradients | None:
         if threading.get_ident() != self._thread:
             return None
-        with private.mode_set_aside():
-            if (snapshot := self._snapshots.pop(node, None)) is not None:
-                self._graph.moved += snapshot.moved()
-                produced = snapshot.restore(produced)
-            if self.tests is not None and node in self._tested:
-                self.tests[node].after(produced)
-            if (watch := self._watch) is None:
-                return produced
-            pairs = zip(self._graph.structure.inputs[node], produced, strict=True)
-            return tuple([g if edge is None else watch.send(edge, g) for edge, g in pairs])
+        return private.without_last_mode(self._sent_on, node, produced)
+
+    def _sent_on(self, node: int, produced: Gradients) -> Gradients:
+        if (snapshot := self._snapshots.pop(node, None)) is not None:
+            self._graph.moved += snapshot.moved()
+            produced = snapshot.restore(produced)
+        if self.tests is not None and node in self._tested:
+            self.tests[node].after(produced)
+        if (watch := self._watch) is None:
+            return produced
+        pairs = zip(self._graph.structure.inputs[node], produced, strict=True)
+        return tuple([g if edge is None else watch.send(edge, g) for edge, g in pairs])
 
     def _restore_all(self) -> None:
         while self._snapshots:

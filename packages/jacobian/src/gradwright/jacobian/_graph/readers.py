@@ -1,8 +1,8 @@
-"""Describing a graph: in C++ if gradwright.engine is there and built, and otherwise in Python."""
+"""Describing a graph: in C++ if gradwright.engine is there, and otherwise in Python."""
 
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,19 +10,33 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
 from .._shared import torch_private as private
+from .._shared.graph import keep_freeable
 from .structure import Edge, Record, Shape
+
+# From this many nodes, reading a graph in Python costs some 10 ms in each step.
+_WORTH_BUILDING = 500
 
 
 def describe(outputs: Sequence[Tensor]) -> Any:
-    """Return a `gradwright.engine.Description`, or else a `Walk`. No compiler is started."""
-    read = native_reader()
-    return (outputs and read and read(outputs, build=False)) or Walk(outputs)
+    """Return a `gradwright.engine.Description`, or else a `Walk`.
+
+    The first large graph has the engine build its extension, which says so and takes a minute.
+    """
+    engine = native_reader() if outputs else None
+    if engine is not None and (found := engine.describe(outputs, build=False)) is not None:
+        return found
+    walk = Walk(outputs)
+    if engine is not None and len(walk.nodes) >= _WORTH_BUILDING and engine.backend() == "native":
+        keep_freeable(list(map(walk.node, range(len(walk.nodes)))))
+        return engine.describe(outputs)
+    return walk
 
 
 @functools.cache
-def native_reader() -> Callable[..., Any] | None:
+def native_reader() -> Any:
+    """Return the engine, or None if it is not installed."""
     try:
-        return getattr(importlib.import_module("gradwright.engine"), "describe", None)
+        return importlib.import_module("gradwright.engine")
     except ImportError:
         return None
 
@@ -62,11 +76,12 @@ class Walk:
         return (self._numbers[node], output) if node in self._numbers else None
 
     def release(self, numbers: Iterable[int]) -> None:
-        for number in numbers:
-            for slot in private.saved_slots(self.node(number)):
-                # A slot takes one pair of hooks: checkpointed and offloaded tensors stay.
-                if slot.unpack_hook is None and slot.data is not None:
-                    slot.register_hooks(_drop, _refuse)
+        with private.without_dispatch_modes():  # They cannot be shown a saved Python number.
+            for number in numbers:
+                for slot in private.saved_slots(self.node(number)):
+                    # A slot takes one pair of hooks: checkpointed and offloaded tensors stay.
+                    if slot.unpack_hook is None and slot.data is not None:
+                        slot.register_hooks(_drop, _refuse)
 
 
 def _outputs_of(node: Node) -> tuple[tuple[Shape | None, torch.dtype], ...]:

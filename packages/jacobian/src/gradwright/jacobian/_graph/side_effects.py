@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, TypeGuard
 
 import torch
@@ -30,14 +30,23 @@ class SideEffects(TorchFunctionMode):
     It puts back every `.grad` that such code writes, as reversible layers do. That gradient
     bypasses the graph, so it is an error if it is for a tensor that `wanted` accepts. With `rewind`
     it also puts back the buffers that a checkpoint changes as it runs its region again, and with
-    `refill` the results that a selective one uses up.
+    `refill` the results that a selective one uses up. The leaves whose ids are `managed` are left
+    alone.
     """
 
     def __init__(
-        self, graph: Graph, wanted: Callable[[Tensor], bool], undo: Undo, rewind: bool, refill: bool
+        self,
+        graph: Graph,
+        wanted: Callable[[Tensor], bool],
+        managed: Container[int],
+        undo: Undo,
+        *,
+        rewind: bool = True,
+        refill: bool = True,
     ) -> None:
         super().__init__()
-        self._graph, self._wanted, self._rewind, self._refill = graph, wanted, rewind, refill
+        self._graph, self._wanted, self._managed = graph, wanted, managed
+        self._rewind, self._refill = rewind, refill
         # Each leaf's `.grad`, and the stand-in and its version. Temporary leaves may die meanwhile.
         self._before: dict[int, tuple[weakref.ref[Tensor], Tensor | None, Tensor | None, int]] = {}
         self._buffers: dict[int, _Copy] = {}
@@ -48,7 +57,7 @@ class SideEffects(TorchFunctionMode):
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
-        """Be on again, within `mode_set_aside`."""
+        """Be on again, within `without_last_mode`."""
         super().__enter__()  # type: ignore[no-untyped-call]
         try:
             yield
@@ -90,6 +99,8 @@ class SideEffects(TorchFunctionMode):
         if (node := private.running_node()) is not None:
             self._culprit = node.name()
         for leaf in leaves:
+            if id(leaf) in self._managed:
+                continue
             if (known := self._before.get(id(leaf))) is None or known[0]() is not leaf:
                 grad = leaf.grad
                 copy = None if grad is None else grad.clone()
@@ -190,19 +201,31 @@ class Snapshot:
     that for a kernel in another language, so all of it is copied.
     """
 
-    def __init__(self, ctx: Any) -> None:
-        self._ctx, self._attributes = ctx, dict(vars(ctx))
+    def __init__(self, ctx: Any, *, advancing: bool) -> None:
+        """If `advancing`, what the backward does to the tensors of its state is to stay."""
+        self._ctx, self._attributes, self._advancing = ctx, dict(vars(ctx)), advancing
         self._saved = list(map(_Copy, filter(_can_copy, ctx.saved_tensors)))
-        held = (tensor for value in vars(ctx).values() for tensor in _held_by(value))
-        self._state = list(map(_Copy, filter(_can_copy, held)))
+        self._held = {
+            name: list(map(_Copy, filter(_can_copy, _held_by(value))))
+            for name, value in self._attributes.items()
+        }
+
+    def _state(self) -> list[_Copy]:
+        """Return the copies of what is still on the `ctx`. What the backward drops was a buffer."""
+        now = vars(self._ctx)
+        kept = (name for name, value in self._attributes.items() if now.get(name) is value)
+        return [copy for name in kept for copy in self._held[name]]
 
     def moved(self) -> list[Tensor]:
         """Return, without waiting for the device, whether each tensor of state has changed."""
-        return [copy.differs() for copy in self._state]
+        return [copy.differs() for copy in self._state()]
 
     def restore(self, gradients: Gradients) -> Gradients:
         """Put all back. Return `gradients`, with copies of those that live in that memory."""
-        copies = [*self._saved, *self._state]
+        copies = [*self._saved, *(copy for held in self._held.values() for copy in held)]
+        if self._advancing:
+            state = self._state()
+            copies = [copy for copy in copies if all(copy.tensor is not x.tensor for x in state)]
         reused = {private.memory_of(copy.tensor) for copy in copies}
         gradients = tuple(
             g.clone() if g is not None and private.memory_of(g) in reused else g for g in gradients

@@ -1,6 +1,7 @@
 """What is the same in every training step of a model: the graph's nodes, edges and shapes."""
 
 import functools
+import math
 import threading
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
@@ -141,6 +142,9 @@ class Structure:
 
     def outputs(self, node: int) -> tuple[tuple[Shape | None, torch.dtype], ...]:
         return self._outputs[node]
+
+    def bytes_of(self, node: int) -> int:
+        return sum(math.prod(shape or ()) * dtype.itemsize for shape, dtype in self._outputs[node])
 
     def named(self, name: str) -> list[int]:
         if name not in self.kinds:

@@ -1,5 +1,6 @@
 """Adding up `J Jᵀ` or its diagonal, a few inputs at a time, in the precision that it needs."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -32,9 +33,17 @@ class InnerProducts:
     """
 
     def __init__(
-        self, m: int, device: torch.device, dtype: torch.dtype | None, arithmetic: Arithmetic
+        self,
+        m: int,
+        device: torch.device,
+        dtype: torch.dtype | None,
+        arithmetic: Arithmetic,
+        *,
+        to_host: bool = False,
     ) -> None:
-        self.arithmetic, self._dtype = arithmetic, dtype
+        """With `to_host`, that one wait also brings the result to the CPU."""
+        self.arithmetic, self._dtype, self._to_host = arithmetic, dtype, to_host
+        self._device = device
         self._term_squares = torch.zeros(m, dtype=torch.float64, device=device)
         if dtype is None:
             self._total = self._squares = torch.zeros_like(self._term_squares)
@@ -60,31 +69,40 @@ class InnerProducts:
         elif dtype != torch.float64 and (not self._total.is_cpu or self._faint().any()):
             self._note_nonzero(blocks)
 
+    def add_squares(self, rows: slice, squares: Tensor) -> None:
+        """Add to some of the diagonal what has been summed with care elsewhere."""
+        self._squares[rows] += squares.to(self._squares.device)
+
     def _faint(self) -> Tensor:
         return self._squares.abs() < _SMALLEST
 
     def _note_nonzero(self, blocks: Iterable[Rows]) -> None:
         for block in blocks:
-            found = block.nonzero().to(self._total.device)
+            found = block.nonzero().to(self._device)
             self._nonzero = found if self._nonzero is None else self._nonzero | found
 
     def better_arithmetic(self) -> Arithmetic | None:
         """Return how to take the sum again if it has lost digits, and otherwise None."""
         dtype, cancels = self.arithmetic
+        if self._to_host and not self._total.is_cpu:
+            parts = self._total.flatten(), self._term_squares.to(self._total.dtype)
+            total, self._term_squares = torch.cat(parts).cpu().split(list(map(len, parts)))
+            self._total = total.view(self._total.shape)
+            self._squares = self._total if self._dtype is None else self._total.diagonal()
         if cancels or not len(self._squares):
             return None
-        squares, term_squares = torch.stack([self._squares.double(), self._term_squares]).cpu()
-        if dtype != torch.float64 and not self._is_in_range(squares.abs()):
+        squares, term_squares = torch.stack([self._squares, self._term_squares]).tolist()
+        if dtype != torch.float64 and not self._is_in_range(list(map(abs, squares))):
             return Arithmetic(torch.float64)
         # Finite differences and pairwise losses make rows far shorter than their terms.
-        return Arithmetic(dtype, True) if (term_squares > _CANCELLATION * squares).any() else None
+        cancels = any(a > _CANCELLATION * b for a, b in zip(term_squares, squares, strict=True))
+        return Arithmetic(dtype, True) if cancels else None
 
-    def _is_in_range(self, squares: Tensor) -> bool:
+    def _is_in_range(self, squares: list[float]) -> bool:
         """Tell whether float32 held these squared norms. A zero may be true, or an underflow."""
-        largest, faint = float(squares.max()), squares < _SMALLEST
-        if not (largest == 0 or _SMALLEST_LARGEST < largest < torch.inf):
+        if not math.isfinite(sum(squares)) or 0 < max(squares) <= _SMALLEST_LARGEST:
             return False
-        if not faint.any():
+        if not (faint := [row for row, square in enumerate(squares) if square < _SMALLEST]):
             return True
         self._note_nonzero(self._kept)
         return self._nonzero is None or not self._nonzero.cpu()[faint].any()

@@ -65,9 +65,9 @@ class Jacobian:
         """Return the diagonal of `J Jᵀ` in float64."""
         return self.inner_products(None).result()
 
-    def inner_products(self, dtype: torch.dtype | None) -> InnerProducts:
+    def inner_products(self, dtype: torch.dtype | None, *, to_host: bool = False) -> InnerProducts:
         def attempt(arithmetic: Arithmetic) -> InnerProducts:
-            products = InnerProducts(self.m, self.device, dtype, arithmetic)
+            products = InnerProducts(self.m, self.device, dtype, arithmetic, to_host=to_host)
             products.add(self.joined_blocks(), kept=True)
             return products
 
@@ -93,6 +93,8 @@ class Jacobian:
         """Return a key that is equal for blocks that can be joined, or None for a large one."""
         if type(block) is MixedRows:
             return (kind := self._kind(block.terms)) and (id(block.mix), kind)
+        if type(block) is DenseRows and block.part_of is not None:
+            return "part of", id(block.part_of)
         if type(block) is DenseRows:
             is_small = (
                 block.rows.numel() <= _NARROW * len(block.rows) and not block.rows.is_complex()
@@ -210,8 +212,16 @@ def _joined(blocks: list[Any]) -> Rows:
     if isinstance(first, MixedRows):
         return MixedRows(first.mix, _joined([block.terms for block in blocks]))
     if isinstance(first, DenseRows):
+        if first.part_of is not None and _fill(first.part_of, [block.rows for block in blocks]):
+            return DenseRows(first.part_of)
         return DenseRows(torch.cat([as_real_matrix(block.rows) for block in blocks], dim=1))
     return FactoredRows([outer.side_by_side([block.parts[0] for block in blocks])])
+
+
+def _fill(matrix: Tensor, parts: Sequence[Tensor]) -> bool:
+    """Tell whether these views of `matrix` are all of it, in order."""
+    *starts, width = accumulate((part.shape[1:].numel() for part in parts), initial=0)
+    return width == matrix.shape[1] and starts == [part.storage_offset() for part in parts]
 
 
 def laid_out_like(tensor: Tensor, fresh: Tensor) -> Tensor:

@@ -168,9 +168,10 @@ def to_dtype(outer: Outer, dtype: torch.dtype, *, or_narrower: bool = True) -> O
 
 def is_worth_keeping(outer: Outer, terms: int | None = None) -> bool:
     """Tell whether the factors, or such with `terms`, are smaller than the rows they stand for."""
-    _, own_terms, _, p, q = outer._sizes
+    (_, own_terms, _, q), width = outer.right.shape, outer.left.shape[3]
+    p = width if outer.one_hot is None else outer.one_hot
     narrowing = 2 if outer.right.dtype.itemsize < 4 else 1  # Rows are in float32 at least.
-    return (terms or own_terms) * (outer.left.shape[3] + q) < narrowing * p * q
+    return (terms or own_terms) * (width + q) < narrowing * p * q
 
 
 def form(*parts: Outer) -> Tensor:

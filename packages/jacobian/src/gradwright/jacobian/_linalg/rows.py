@@ -45,10 +45,16 @@ class Rows(Protocol):
 
 
 class DenseRows:
-    """Rows held as `[m, *input.shape]`, in memory that nothing else writes to."""
+    """Rows held as `[m, *input.shape]`, in memory that nothing else writes to.
 
-    def __init__(self, rows: Tensor) -> None:
-        self.rows = rows
+    Attributes:
+        part_of: A matrix in which these rows stand beside those of other inputs, if any.
+    """
+
+    part_of: Tensor | None = None
+
+    def __init__(self, rows: Tensor, *, part_of: Tensor | None = None) -> None:
+        self.rows, self.part_of = rows, part_of
         self.device = rows.device
 
     def __getitem__(self, rows: slice | Tensor) -> "DenseRows":

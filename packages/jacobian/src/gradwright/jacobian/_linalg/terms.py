@@ -1,5 +1,6 @@
 """Adding up what each use of a tensor adds to its rows."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from . import outer
 from .bands import BandedRows
 from .outer import Outer
-from .products import indices_on
+from .products import indices_on, piece_size
 from .rows import DenseRows, FactoredRows, Rows
 
 
@@ -32,12 +33,15 @@ class Term(NamedTuple):
 
 def add_terms(terms: Sequence[Term], m: int) -> Rows:
     """Add up the rows from each use of one tensor, as factors if that is possible and pays."""
+    if len(terms) == 1 and terms[0].members is None:
+        rows = terms[0].compact().rows
+        return DenseRows(rows) if isinstance(rows, Tensor) else FactoredRows([rows])
     if all(members is None for members, _ in terms) or len((bands := _bands(terms, m))[0]) == m:
         return _sum(terms, m)
     parts = [(band, _sum(list(_within(terms, band, m)), len(band))) for band in bands]
-    if all(isinstance(rows, DenseRows) for _, rows in parts):
-        return DenseRows(_dense_sum([(band, rows.dense()) for band, rows in parts], m))
-    return BandedRows(m, [(torch.tensor(band, device="cpu"), rows) for band, rows in parts])
+    if all(isinstance(part, DenseRows) for _, part in parts):
+        return DenseRows(_dense_sum([(band, part.dense()) for band, part in parts], m))
+    return BandedRows(m, [(torch.tensor(band, device="cpu"), part) for band, part in parts])
 
 
 def _bands(terms: Sequence[Term], m: int) -> list[list[int]]:
@@ -88,13 +92,6 @@ def _within(terms: Sequence[Term], band: Sequence[int], m: int) -> Iterator[Term
 
 
 def _sum(terms: Sequence[Term], m: int) -> Rows:
-    if len(terms) == 1 and terms[0].members is None:
-        only = terms[0].rows
-        if isinstance(only, Tensor):
-            return DenseRows(only)
-        if outer.is_worth_keeping(only):
-            return FactoredRows([only])
-
     dense = [(members, rows) for members, rows in terms if isinstance(rows, Tensor)]
     alike: dict[tuple[object, int | None], list[tuple[Sequence[int] | None, Outer]]] = {}
     for members, rows in terms:
@@ -119,11 +116,21 @@ def _dense_sum(terms: list[tuple[Sequence[int] | None, Tensor]], m: int) -> Tens
     device = terms[0][1].device
     whole = [rows.to(device) for members, rows in terms if members is None]
     if partial := [(members, rows.to(device)) for members, rows in terms if members is not None]:
-        owners = [member for members, _ in partial for member in members]
-        stacked = torch.cat([rows for _, rows in partial]) if partial[1:] else partial[0][1]
-        if owners != list(range(m)):
-            zeros = stacked.new_zeros(m, *stacked.shape[1:])
-            stacked = zeros.index_add_(0, indices_on(device, owners), stacked)
-        whole.append(stacked)
+        whole.append(_placed(partial, m))
     # A rule may return a view of a cotangent that other sites read too, so never add in place.
     return sum(whole[1:], whole[0])
+
+
+def _placed(parts: list[tuple[Sequence[int], Tensor]], m: int) -> Tensor:
+    """Return the sum of rows that are each for some of the m objectives."""
+    owners, first = [member for members, _ in parts for member in members], parts[0][1]
+    is_small = len(owners) * first.shape[1:].numel() <= piece_size(first.device) // 8
+    if is_small or owners == list(range(m)):  # One call for all, at the price of a copy.
+        parts = [(owners, torch.cat([rows for _, rows in parts]) if parts[1:] else first)]
+        if owners == list(range(m)):
+            return parts[0][1]
+    dtype = functools.reduce(torch.promote_types, {rows.dtype for _, rows in parts})
+    total = first.new_zeros(m, *first.shape[1:], dtype=dtype)
+    for members, rows in parts:
+        total.index_add_(0, indices_on(first.device, members), rows.to(dtype))
+    return total

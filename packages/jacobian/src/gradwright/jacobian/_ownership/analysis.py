@@ -69,6 +69,11 @@ class Ownership:
         return self.by_node(needed)
 
     @functools.cached_property
+    def computed(self) -> frozenset[int]:
+        """The inputs from which more than a rearrangement leads to their sites."""
+        return frozenset(at for at, cut in self.cuts.items() if cut.paths is None)
+
+    @functools.cached_property
     def site_edges(self) -> list[Edge]:
         slots = (item for of_node in self.sites.values() for item in of_node.items())
         return list({(slot[0], output): None for slot, units in slots for output in units})

@@ -74,6 +74,14 @@ class Proof(NamedTuple):
     assumed: Arrived
 
 
+def _is_identity(graph: Graph, node: int) -> bool:
+    structure = graph.structure
+    if not OPS[structure.names[node]].identity:
+        return False
+    is_torchs = private.is_torchs_function(graph.node(node))
+    return is_torchs and structure.output_count(node) == len(structure.inputs[node])
+
+
 def _in_order(labels: Labels, shape: Sequence[int], target: Sequence[int]) -> Labels | None:
     """Return the labels in shape `target` if the samples stay in their order."""
     size, wanted = math.prod(shape), math.prod(target)
@@ -110,7 +118,10 @@ class Prover:
         above = graph.structure.above((*candidates.leaves.values(), *candidates.others))
         self._nodes = above.union(candidates.others)
         names = graph.structure.names
+        self._identities = {node for node in graph.structure.foreign if _is_identity(graph, node)}
+        facts.checks += [functools.partial(_is_identity, node=node) for node in self._identities]
         self._opaque = {node for node in graph.structure.foreign if not OPS[names[node]].declared}
+        self._opaque -= self._identities
         self._site = functools.cache(functools.partial(Site, graph, facts=facts))
         self._was_coarse = self._trusting = False
         self._most_shared = max(m > 2, (m - 1) // 4)  # elements
@@ -167,10 +178,12 @@ class Prover:
                     del arrived[node][output]
                     continue
                 for slot, below in enumerate(structure.inputs[node]):
+                    if node in self._identities and slot != output:
+                        continue
                     if below is not None and below[0] in self._nodes:
                         passed = (
                             verdict
-                            if isinstance(verdict, Mixed)
+                            if isinstance(verdict, Mixed) or node in self._identities
                             else self._pass_on(edge, slot, below, verdict)
                         )
                         if passed is not None:

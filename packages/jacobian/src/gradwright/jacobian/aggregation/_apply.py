@@ -119,15 +119,22 @@ def aggregate(
     Without `combine`, the weights are all that is wanted.
     """
     need = needs(aggregator)
-    gramian = jacobian.gramian() / scale**2 if report or need is Needs.GRAMIAN else None
+    # These aggregators solve on the CPU, so one wait for the device serves for all.
+    to_host = not report and _inherits(aggregator, GramianAggregator, "weights")
+    gramian = None
+    if report or need is Needs.GRAMIAN:
+        gramian = jacobian.inner_products(torch.float64, to_host=to_host).result()
+        gramian = gramian if scale == 1 else gramian.div_(scale**2)
     if need is Needs.MATRIX:
         assert isinstance(jacobian, Jacobian)
         vector, weights = from_matrix(aggregator, jacobian.matrix(), scale)
         return Update(jacobian.split(vector), weights, gramian)
     if gramian is None:
-        weights = from_norms(aggregator, jacobian.squared_norms().sqrt() / scale)
+        squares = jacobian.inner_products(None, to_host=True).result()
+        weights = from_norms(aggregator, squares.sqrt() / scale)
     else:
         weights = from_gramian(aggregator, gramian)
+    weights = weights.to(jacobian.device, non_blocking=weights.is_cpu)
     skip = discards_rows(aggregator)
     return Update(
         jacobian.combine(weights, skip_unweighted=skip) if combine else [], weights, gramian

@@ -112,10 +112,10 @@ class _Replay:
 
 
 def _weight_use(
-    site: Site, slot: int, cell: int, kind: int, batch_first: bool, state_dim: int
+    site: Site, slot: int, cell: int, kind: int, is_bias: bool, batch_first: bool, state_dim: int
 ) -> Use:
     """Return the use of weight `kind` (ih, hh, their biases, hr) of one layer and direction."""
-    is_bias = len(site.input_shape(slot)) == 1
+    shape = site.input_shape(slot)
     product = kind % 2 if is_bias else min(kind, 2)
 
     def replay() -> _Replay:
@@ -133,12 +133,12 @@ def _weight_use(
     def rows(cotangent: Tensor, arrange: Arrange) -> Tensor | Outer:
         gates = cotangent.flatten(1, 2)
         if is_bias:
-            return sum_units(gates)
+            return sum_units(gates).reshape(len(gates), *shape)
         inputs = arrange(in_layout(torch.stack(replay().products[cell][product].inputs)))
-        return Outer(gates[:, :, None], inputs.flatten(1, 2)[:, :, None])
+        return Outer(gates[:, :, None], inputs.flatten(1, 2)[:, :, None]).reshape(shape)
 
     others = {1: [state_dim], 2: [state_dim]}
-    size = None if is_bias else math.prod(site.shape[:2]) * sum(site.input_shape(slot))
+    size = None if is_bias else math.prod(site.shape[:2]) * (shape[0] + shape[1])
     dims = [0 if batch_first else 1]
     return Use(dims, rows, other_outputs=others, derive=derive, factor_size=size)
 
@@ -150,7 +150,14 @@ def _replay(site: Site) -> _Replay:
         state = [saved("hx_")[None], saved("cx_")[None]]
         return _Replay(_LSTM, saved("input"), state, [[(weights, saved("reverse"))]])
     each, flat = saved("weight_stride0"), saved("weight")
-    cells = [flat[at : at + each] for at in range(0, len(flat), each)]
+    # Under autocast each weight is a column of one flat buffer.
+    hidden = saved("hidden_size")
+    gates = hidden * {_LSTM: 4, _GRU: 3}.get(saved("mode"), 1)
+    shapes = [(gates, -1)] * 2 + [(gates,)] * (2 if each >= 4 else 0) + [(-1, hidden)]
+    cells = [
+        [weight.reshape(shape) for weight, shape in zip(flat[at : at + each], shapes, strict=False)]
+        for at in range(0, len(flat), each)
+    ]
     if saved("bidirectional"):
         layers = [[(a, False), (b, True)] for a, b in zip(cells[::2], cells[1::2], strict=True)]
     else:
@@ -169,7 +176,11 @@ def _onednn_batch(link: Link) -> Sequence[int | None]:
 @built_in("MkldnnRnnLayerBackward0", _onednn_batch, every_output=True)
 def onednn_lstm(site: Site, slot: int) -> Use | None:
     """One direction of one layer: the slots are the input, four weights and the two states."""
-    return _weight_use(site, slot, 0, slot - 1, False, 0) if 1 <= slot <= 4 else None
+    return (
+        _weight_use(site, slot, 0, slot - 1, len(site.input_shape(slot)) == 1, False, 0)
+        if 1 <= slot <= 4
+        else None
+    )
 
 
 def _cudnn_batch(link: Link) -> Sequence[int | None]:
@@ -190,7 +201,8 @@ def cudnn_layers(site: Site, slot: int) -> Use | None:
     if saved("train") and saved("dropout") and saved("num_layers") > 1:  # Its masks are hidden.
         return None
     cell, kind = divmod(slot - 1, saved("weight_stride0"))
-    return _weight_use(site, slot, cell, kind, saved("batch_first"), 1)
+    is_bias = saved("weight_stride0") >= 4 and kind in (2, 3)
+    return _weight_use(site, slot, cell, kind, is_bias, saved("batch_first"), 1)
 
 
 @built_in(
