@@ -149,6 +149,7 @@ def bench(session):
     session.install("--no-deps", "qpth")  # it asks for NumPy 1, and runs with 2
     for name in session.posargs or [
         "jacobian",
+        "scale",
         "compiled",
         "tasks",
         "distributed",

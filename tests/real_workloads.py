@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.workloads import mlp
+from tests.workloads import mlp, transformer
 
 
 class Job(NamedTuple):
@@ -56,6 +56,12 @@ def domains():
     """The sequences of one batch fall into four groups, and each group's mean is an objective."""
     (model, by_sequence), group = decoder(), torch.randperm(16) % 4
     return Job(model, lambda: [y[group == k].mean() for y in [by_sequence()] for k in range(4)])
+
+
+def unequal_groups():
+    """The means over 4, 6, 10 and 12 samples of `transformer` are the objectives."""
+    plain = transformer()
+    return Job(plain.model, lambda: [part.mean() for part in plain.losses().split([4, 6, 10, 12])])
 
 
 def decayed():

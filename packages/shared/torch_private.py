@@ -295,6 +295,15 @@ def checkpoint_of(slot: Any) -> object:
     return hook if hook and type(slot.data) is torch.utils.checkpoint._Holder else None
 
 
+def is_saved_tensor(node: Node, name: str) -> bool:
+    return hasattr(type(node), f"_raw_saved_{name}")
+
+
+def drop_recomputed(checkpoint: Any, backward_id: object) -> None:
+    """Free what a `checkpoint_of` some slot has recomputed within `recomputations_of` that id."""
+    inspect.getclosurevars(checkpoint).nonlocals["frame"].recomputed.pop(backward_id, None)
+
+
 class _NeverEmptied(dict[Any, Any]):
     def __setitem__(self, key: Any, handle: Any) -> None:
         if handle is not None:

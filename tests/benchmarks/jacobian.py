@@ -27,6 +27,7 @@ from gradwright.jacobian.aggregation import UPGrad
 from tests import real_workloads
 from tests.benchmarks import timing
 from tests.benchmarks.timing import print_table
+from tests.costs import relative_costs
 from tests.jacobian.reference import Opaque
 from tests.workloads import WORKLOADS
 
@@ -131,6 +132,12 @@ def opacus_rows(workload):
     return rows
 
 
+def floor(job):
+    """Return the multiply-adds of a UPGrad step's products over those of an SGD step's."""
+    step = functools.partial(jacobian.aggregate_backward, aggregator=UPGrad())
+    return relative_costs(job.model, job.losses, step).arithmetic
+
+
 def steps():
     """The headline: nothing else runs between the contestants, so their caches stay alike."""
     rows = []
@@ -138,19 +145,19 @@ def steps():
         workload = made(build)
         contestants = {make: make(workload) for make in (sgd, ours, ours_measured)}
         base, *others = interleaved(contestants, rounds=31).values()
-        rows.append([name, 1e3 * base, *(each / base for each in others)])
-    means = [statistics.geometric_mean(row[at] for row in rows) for at in (2, 3)]
-    header = ["model", "SGD step, ms", "ownership proved", "ownership measured"]
+        rows.append([name, 1e3 * base, *(each / base for each in others), floor(workload)])
+    means = [statistics.geometric_mean(row[at] for row in rows) for at in (2, 3, 4)]
+    header = ["model", "SGD step, ms", "ownership proved", "with a custom Function", "floor"]
     print_table("UPGrad step / SGD step", header, [*rows, ["geometric mean", "", *means]])
 
 
 PHASES = {
     "forward": ("workloads.py", "losses"),
-    "backward to the sites": ("survey.py", "survey"),
-    "forming rows": ("site_rows.py", "read_sites"),
-    "Gramian": ("matrix.py", "gramian"),
+    "backward to the sites": ("stream.py", "run"),
+    "forming rows": ("stream.py", "visit"),
+    "Gramian": ("inner.py", "add"),
     "weights": ("_base.py", "weights"),
-    "weighted sum": ("matrix.py", "combine"),
+    "weighted sum": ("matrix.py", "combined"),
 }
 
 
@@ -165,6 +172,7 @@ def profile(calls=10):
         stats = pstats.Stats(profiler)
         spent = {(Path(file).name, f): times[3] for (file, _, f), times in stats.stats.items()}
         shares = [spent[phase] / stats.total_tt for phase in PHASES.values()]
+        shares[1] -= shares[2]  # The rows are formed during the pass.
         columns.append([f"{share:.0%}" for share in (*shares, 1 - sum(shares))])
     rows = zip(*columns, strict=True)
     print_table("Where a UPGrad step's time goes", ["phase", *WORKLOADS], rows)
@@ -259,13 +267,13 @@ def _peer(job, base):
 
 def real(with_peer=False):
     rows = []
-    for name in ("decayed", "experts", "lstm", "domains", "ragged", "decoder"):
+    for name in ("decayed", "experts", "lstm", "domains", "unequal_groups", "ragged", "decoder"):
         job = made(getattr(real_workloads, name))
         rounds = 7 if name in ("domains", "decoder") and DEVICE == "cpu" else 21
         base, spent = interleaved({f: f(job) for f in (sgd, ours)}, rounds=rounds).values()
-        rows.append([name, 1e3 * base, spent / base])
+        rows.append([name, 1e3 * base, spent / base, floor(job)])
         rows[-1] += [_peer(job, sgd(job))] if with_peer else []
-    header = ["model", "SGD step, ms", "Gradwright", "TorchJD autojac"][: len(rows[0])]
+    header = ["model", "SGD step, ms", "Gradwright", "floor", "TorchJD autojac"][: len(rows[0])]
     print_table("UPGrad step / SGD step", header, rows)
 
     jobs = [made(real_workloads.two_batches, joined) for joined in (True, False)]

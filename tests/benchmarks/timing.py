@@ -1,5 +1,6 @@
 """Interleaved timing, so that drift in the machine's speed hits every contestant alike."""
 
+import itertools
 import statistics
 import time
 
@@ -22,6 +23,6 @@ def interleaved(contestants, *, rounds=15, calls=1, clock=time.perf_counter):
 def print_table(title, header, rows):
     """Print a Markdown table, with floats to two decimals."""
     print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         cells = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row)
         print("| " + " | ".join(cells) + " |", flush=True)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from gradwright import jacobian
 from gradwright.jacobian.aggregation import ClippedMean, UPGrad
@@ -35,6 +36,23 @@ def test_a_language_model(name, step, arithmetic, peak, reader):
     costs = relative_costs(*scale_workloads.WORKLOADS[name](**SMALL), STEPS[step])
     assert costs.arithmetic <= arithmetic
     assert costs.peak <= peak
+
+
+def test_routing_inside_checkpoints_is_proved_one_region_at_a_time():
+    layers, x = nn.ModuleList(nn.Linear(64, 64) for _ in range(16)), torch.randn(8 * 64, 64)
+
+    def block(layer, x):
+        order = x[:, 0].argsort()
+        return torch.zeros_like(x).index_add(0, order, layer(x[order]).tanh().sin().cos().exp())
+
+    def losses():
+        hidden = x
+        for layer in layers:
+            hidden = checkpoint(block, layer, hidden, use_reentrant=False)
+        return hidden.view(8, -1).sum(1)
+
+    assert all("proved" in route.reason for route in jacobian.explain(losses()))
+    assert relative_costs(layers, losses, STEPS["UPGrad"]).peak <= 1.5
 
 
 def test_max_memory_chooses_between_keeping_and_a_second_pass():

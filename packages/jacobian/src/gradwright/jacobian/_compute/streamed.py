@@ -170,7 +170,8 @@ class StreamedJacobian:
 
         Args:
             start: If it is called again, what its earlier result has been given is void.
-            forms_rows: Whether a Gramian is taken, which may form rows that the update can use.
+            forms_rows: Whether rows that are little larger than their factors are to be formed
+                once, for both the inner products and the update.
             dense: Whether to include the rows that take a pass each.
         """
         if self.kept is None:
@@ -208,7 +209,7 @@ class StreamedJacobian:
                 made[:] = [InnerProducts(self.m, self.device, dtype, arithmetic, to_host=to_host)]
                 return lambda batch, kept: made[0].add(batch.joined_blocks(), kept=kept)
 
-            self.feed(start, forms_rows=dtype is not None, dense=not by_chunk)
+            self.feed(start, forms_rows=True, dense=not by_chunk)
             return made.pop()
 
         products = with_care(self.dtype, attempt)

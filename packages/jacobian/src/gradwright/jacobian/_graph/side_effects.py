@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -142,6 +142,34 @@ class SideEffects(TorchFunctionMode):
                 "to it. Make that tensor an argument of the Function and return its gradient (use "
                 "torch.autograd.grad inside), or leave it out of `inputs`."
             )
+
+
+class Peeking:
+    """Reads checkpointed tensors outside any pass, as the proof does with indices and masks.
+
+    It holds one recomputed region at a time, until `drop`.
+    """
+
+    def __init__(self) -> None:
+        self._checkpoint: object = None
+        self._id = object()
+
+    def read(self, graph: Graph, slots: Sequence[Any], read: Callable[[], Any]) -> Any:
+        if (checkpoint := private.checkpoint_of(slots[0])) is not self._checkpoint:
+            self.drop()
+            self._checkpoint = checkpoint
+        with (
+            Undo() as undo,
+            SideEffects(graph, lambda _: False, (), undo, rewind=True),
+            private.recomputations_of(self._id),
+            private.rereading(slots, done=False),
+        ):
+            return read()
+
+    def drop(self) -> None:
+        if self._checkpoint is not None:
+            private.drop_recomputed(self._checkpoint, self._id)
+        self._checkpoint, self._id = None, object()
 
 
 def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._shared import torch_private as private
 from .graph import Graph, is_plain
+from .side_effects import Peeking
 from .structure import Shape
 
 
@@ -22,6 +23,7 @@ class Facts:
         self.saved: list[tuple[int, str, Any]] = []
         self.checks: list[Callable[[Graph], bool]] = []
         self.read_data = False
+        self.peeking = Peeking()
 
     def hold_for(self, graph: Graph) -> bool:
         node, saved = graph.node, private.saved
@@ -44,6 +46,7 @@ class Site:
         self.node = graph.node(number)
         self.shape = graph.structure.shape((number, 0))
         self._structure, self._number, self._facts = graph.structure, number, facts
+        self._graph = graph
         self._saved: dict[object, Any] = {}
 
     def input_shape(self, slot: int) -> Shape:
@@ -65,7 +68,14 @@ class Site:
         if name in self._saved:  # a checkpointed tensor can be unpacked only once
             return self._saved[name]
         node: Any = self.node
-        value = node.saved_tensors if name == "tensors" else private.saved(node, name)
+        if (
+            self._facts
+            and private.is_saved_tensor(node, name)
+            and (slots := private.checkpointed_slots(node))
+        ):
+            value = self._facts.peeking.read(self._graph, slots, lambda: _saved(node, name))
+        else:
+            value = _saved(node, name)
         if isinstance(value, tuple):
             value = tuple([self._usable(v) if isinstance(v, Tensor) else v for v in value])
         elif isinstance(value, Tensor):
@@ -99,6 +109,10 @@ class Site:
                 f"{self.node.name()} saved a sparse, complex or subclassed tensor"
             )
         return torch.zeros_like(tensor) if private.is_zero_tensor(tensor) else tensor
+
+
+def _saved(node: Any, name: str) -> Any:
+    return node.saved_tensors if name == "tensors" else private.saved(node, name)
 
 
 class Link(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import outer
 from .inner import Arithmetic, InnerProducts, with_care
-from .mixes import MixedRows
+from .mixes import MixedRows, mixed
 from .precision import at_least_float32
 from .products import as_real_matrix, piece_size
 from .rows import DenseRows, FactoredRows, Rows, UniformRows, bytes_held
@@ -50,12 +50,16 @@ class Jacobian:
         """
         room = None
         for at, block in self.blocks.items():
-            size = block.bytes_to_form() if isinstance(block, FactoredRows) else None
+            own = block.terms if isinstance(block, MixedRows) else block
+            size = own.bytes_to_form() if isinstance(own, FactoredRows) else None
             if size is not None and size > piece_size(block.device) // 4:
                 room = most - bytes_held(self.blocks.values(), set()) if room is None else room
                 if (growth := size - bytes_held([block], set())) <= room:
                     room -= growth
-                    self.blocks[at] = DenseRows(block.dense())
+                    rows = DenseRows(own.dense())
+                    self.blocks[at] = (
+                        mixed(block.mix, rows) if isinstance(block, MixedRows) else rows
+                    )
 
     def gramian(self, dtype: torch.dtype = torch.float64) -> Tensor:
         """Return `J Jᵀ` in `dtype`. It is added up in place, so it takes little other memory."""

@@ -180,6 +180,8 @@ def analyse(
             facts.saved += closer.saved
             facts.checks += closer.checks
             analysis = best._replace(could_refine=False)
+    facts.peeking.drop()
+    closer.peeking.drop()
     if is_new and not facts.read_data:
         if len(known) >= _MOST_ANALYSES:
             known.clear()
