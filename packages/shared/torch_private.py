@@ -118,6 +118,13 @@ def node_hooks(node: Node) -> list[list[Callable[..., Any]]]:
     return found
 
 
+def run_first(handle: RemovableHandle) -> None:
+    """Have the hook of `handle` run before the others in its place."""
+    hooks: Any = handle.hooks_dict_ref()
+    for key in [key for key in hooks if key != handle.id]:
+        hooks[key] = hooks.pop(key)
+
+
 def other_hooks_beside(handle: RemovableHandle) -> bool:
     """Whether other Python hooks are registered where the hook of `handle` is."""
     return len(handle.hooks_dict_ref() or ()) > 1

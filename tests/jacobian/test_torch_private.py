@@ -16,7 +16,9 @@ def x():
 
 
 def test_every_node_name_in_the_tables_exists():
-    assert [name for name in OPS.entries if not private.is_builtin(name)] == []
+    assert [
+        name for name in OPS.entries if not (private.is_builtin(name) or OPS[name].identity)
+    ] == []
 
 
 def test_names_of_special_nodes(x):

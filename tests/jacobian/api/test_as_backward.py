@@ -139,6 +139,15 @@ def test_a_hook_that_only_looks_sees_no_batched_gradient_and_one_if_it_can(coupl
     assert coupled or len(seen) == 1
 
 
+def test_a_module_hook_that_only_looks_is_called_once():
+    model, seen = network(nn.Sigmoid()), []
+    model[1].register_full_backward_hook(lambda _, inputs, outputs: seen.append(outputs[0]))
+    losses = per_sample(model(torch.randn(16, 3)))
+    jacobian.aggregate_backward(losses, UPGrad(), retain_graph=True)
+    assert len(seen) == 1
+    assert_exact(losses, model.parameters())
+
+
 def spikes_skipped(cotangent):
     return cotangent * (cotangent.abs().max() < 100)
 

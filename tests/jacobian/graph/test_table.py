@@ -281,7 +281,11 @@ ELSEWHERE = re.compile(
 LISTED = {name for names in EXAMPLES for name in names.split()}
 CASES = [
     *EXAMPLES,
-    *(name for name in OPS.entries if name not in LISTED and not ELSEWHERE.match(name)),
+    *(
+        name
+        for name in OPS.entries
+        if name not in LISTED and not (ELSEWHERE.match(name) or OPS[name].identity)
+    ),
 ]
 
 

@@ -107,9 +107,7 @@ class Stream:
         if self.is_verified or self.ownership.evidence == "measured":
             return False
         # A site's own hooks may change what it sends to its weight.
-        if hooked := graph.with_node_hooks(
-            sites if graph.native else sites.keys() - self.passes.running
-        ):
+        if hooked := graph.with_node_hooks(sites):
             graph.hooked |= hooked
             return True
         return self.needs_linearity and any(map(self._has_user_code, self._pushed))
@@ -143,7 +141,7 @@ class Stream:
         """Hand `add` the rows of each input that has a cut.
 
         Raises:
-            RefutedError: Never if the run may `free` the graph, nor after a run that has ended.
+            RefutedError: Never once the graph has been freed, nor after a run that has ended.
         """
         self.paths.clear()
         with self.request.graph.rooted_at(self.structure):
@@ -183,13 +181,13 @@ class Stream:
                 is_last = group == len(ownership.groups) - 1
                 self._sweep(self.passes, group, functools.partial(visit, group), free and is_last)
         except HookActedError as error:
-            if not free:
+            if not graph.is_freed:
                 raise
             self._rest = self._rest_by_rows(error.in_flight)
         for at in ownership.cuts:
             if at not in self.paths and at not in self._pushed:
                 finish(at)
-        self._push(add, reader, free)
+        self._push(add, reader, graph.is_freed)
         for at, cut in ownership.cuts.items() if reader.unreadable else ():
             if reasons := [reader.unreadable[s] for s in cut.slots if s in reader.unreadable]:
                 self.obstacles[at] = Cause(reasons[0])

@@ -10,14 +10,14 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._shared import torch_private as private
 from .._shared.nests import map_leaves
-from .graph import Graph
+from .graph import Graph, is_plain
 from .structure import Edge
 
 Gradients = tuple[Tensor | None, ...]
@@ -50,6 +50,25 @@ def _use(func: Callable[..., Any], args: Any, kwargs: Any, *, from_python: bool)
 
     args, kwargs = map_leaves(opened, (args, kwargs), lambda leaf: type(leaf) is _Sealed)
     return func(*args, **kwargs)
+
+
+class _Original(NamedTuple):
+    """A gradient as it was before any hook."""
+
+    tensor: Tensor
+    values: Tensor
+    version: int
+
+    @classmethod
+    def of(cls, gradient: Tensor) -> "_Original":
+        return cls(gradient, gradient.clone(), private.version_of(gradient))
+
+    def differs(self, now: Tensor | None) -> bool:
+        """An equal copy counts too: a hook that made one might change a part of the gradient."""
+        if now is not self.tensor or private.version_of(now) != self.version or not is_plain(now):
+            return True
+        # A write through `.data` or NumPy leaves the version as it was.
+        return not (self.values.equal(now) or self.values.allclose(now, 0, 0, equal_nan=True))
 
 
 class HookActedError(Exception):
@@ -95,22 +114,33 @@ class HookWatch:
             strict: Whether to check that the hooks only look.
             urgent: Whether to raise `HookActedError` as soon as one does more.
         """
-        self.nodes, self._urgent = nodes, urgent
+        self.nodes, self.is_urgent = nodes, urgent
         self.spoiled_the_pass = self.has_acted = False
         self._graph, self._sealing, self._strict = graph, sealing, strict
         self._awaited = Counter(edges)
         self._delivered: dict[Edge, weakref.ref[Tensor]] = {}
         self._sent: dict[Edge, tuple[Tensor, Tensor]] = {}  # as it travels, and plain
-        self._originals: dict[Edge, tuple[Tensor, int]] = {}  # a copy, and the version
+        self._originals: dict[Edge, _Original] = {}
+        self._produced: dict[int, list[_Original | None]] = {}
         self._held: dict[Edge, Tensor] = {}
         self._summed: set[Edge] = set()  # where what is held is ours to write to
         self._streams: set[torch.Stream] = set()
-        self._node_hooks: set[int] = set()
+        self._unwatchable: set[int] = set()
 
-    def found_node_hook(self, node: int) -> None:
-        self._node_hooks.add(node)
+    def found_hook(self, node: int) -> None:
         self._graph.hooked.add(node)
         self._graph.keep_retained_grads()
+
+    def before_node_hooks(self, node: int, produced: Gradients) -> None:
+        """Note what a node has returned, for `after_node_hooks` to compare."""
+        if self._strict:
+            self._produced[node] = [None if g is None else _Original.of(g) for g in produced]
+
+    def after_node_hooks(self, node: int, produced: Gradients) -> None:
+        for original, gradient in zip(self._produced.pop(node, ()), produced, strict=False):
+            self.has_acted |= (
+                gradient is not None if original is None else original.differs(gradient)
+            )
 
     def disarm(self) -> None:
         """A hook may have kept a gradient that never arrived, and use it later."""
@@ -126,7 +156,8 @@ class HookWatch:
         if gradient is None:
             return None
         if type(gradient) is not Tensor or gradient.layout != torch.strided or gradient.is_nested:
-            self.found_node_hook(edge[0])  # It cannot be sealed or compared, so assume the worst.
+            self.found_hook(edge[0])  # It cannot be sealed or compared, so assume the worst.
+            self._unwatchable.add(edge[0])
             self._sent.setdefault(edge, (gradient, gradient))
             return gradient
         if private.is_zero_tensor(gradient):
@@ -156,8 +187,7 @@ class HookWatch:
 
     def _copy(self, edge: Edge) -> None:
         if self._strict and edge not in self._originals:
-            gradient = self._sent[edge][1]
-            self._originals[edge] = gradient.clone(), private.version_of(gradient)
+            self._originals[edge] = _Original.of(self._sent[edge][1])
 
     def receive(self, edge: Edge, gradient: Tensor | None) -> Tensor | None:
         """Return the plain gradient for what has arrived."""
@@ -165,13 +195,14 @@ class HookWatch:
         sent, plain = self._sent.get(edge, (None, None))
         if self._strict:
             is_replaced = sent is not None and gradient is not sent
-            is_doubtful = self.spoiled_the_pass or edge[0] in self._node_hooks
-            if is_replaced or is_doubtful or self._was_written(edge):
+            is_doubtful = self.spoiled_the_pass or edge[0] in self._unwatchable
+            original = self._originals.get(edge)
+            if is_replaced or is_doubtful or (original and original.differs(plain)):
                 self._graph.hooked.add(edge[0])
                 self.has_acted = True
-            if self.has_acted and self._urgent:
+            if self.has_acted and self.is_urgent:
                 sent_now = {other: pair[1] for other, pair in self._sent.items()}
-                originals = {other: pair[0] for other, pair in self._originals.items()}
+                originals = {other: each.values for other, each in self._originals.items()}
                 raise HookActedError(self._held | sent_now | originals)
             self._originals.pop(edge, None)
         if sent is not None:
@@ -183,15 +214,6 @@ class HookWatch:
             self._graph.keep_retained_grads()
             self._graph.hooked.add(edge[0])
         return private.without_subclass(gradient) if type(gradient) is _Sealed else gradient
-
-    def _was_written(self, edge: Edge) -> bool:
-        if edge not in self._originals:
-            return False
-        (original, version), gradient = self._originals[edge], self._sent[edge][1]
-        if private.version_of(gradient) != version:
-            return True
-        # A write through `.data` or NumPy leaves the version as it was.
-        return not (original.equal(gradient) or original.allclose(gradient, 0, 0, equal_nan=True))
 
     def finish(self) -> set[Edge]:
         """Return the edges that were watched. A gradient that is still alive was kept by a hook."""

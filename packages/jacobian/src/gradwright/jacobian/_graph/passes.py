@@ -254,13 +254,7 @@ class _Pass:
             for node in after.union(
                 inner, self._changed, passes.running & graph.before_node.keys()
             ):
-                shared = graph.add_hook(undo, node, functools.partial(self._before, node), True)
-                if node in after:
-                    shared |= graph.add_hook(
-                        undo, node, functools.partial(self._after, node), False
-                    )
-                if shared and watch is not None:
-                    watch.found_node_hook(node)
+                self._hook_into(node, node in after, undo)
             if after or inner or self._changed or graph.before_node:
                 # With every node run in this thread, hooks can tell this pass from any other.
                 undo.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -290,6 +284,22 @@ class _Pass:
                 if self._visit is not None:
                     self._visit_ends(ends, results)
         return results
+
+    def _hook_into(self, node: int, also_after: bool, undo: Undo) -> None:
+        graph, watch = self._graph, self._watch
+        has_hooks = graph.add_hook(undo, node, functools.partial(self._before, node), True)
+        if also_after and graph.add_hook(undo, node, functools.partial(self._after, node), False):
+            has_hooks = True
+            hook = functools.partial(self._before_other_hooks, node)
+            private.run_first(undo.hook(graph.node(node).register_hook, hook))
+        if has_hooks and watch is not None:
+            watch.found_hook(node)
+            if self.tests is not None:  # They may yet call for another pass.
+                self.free = self._last = watch.is_urgent = False
+
+    def _before_other_hooks(self, node: int, produced: Gradients, received: Gradients) -> None:
+        if self._watch is not None and threading.get_ident() == self._thread:
+            private.without_last_mode(self._watch.before_node_hooks, node, produced)
 
     def _received_at_ends(self, ends: Sequence[Edge], found: Gradients) -> list[Tensor | None]:
         return list(map(_defined, map(self._watch.receive, ends, found) if self._watch else found))
@@ -389,6 +399,8 @@ class _Pass:
         return private.without_last_mode(self._sent_on, node, produced)
 
     def _sent_on(self, node: int, produced: Gradients) -> Gradients:
+        if self._watch is not None:
+            self._watch.after_node_hooks(node, produced)
         if (snapshot := self._snapshots.pop(node, None)) is not None:
             self._graph.moved += snapshot.moved()
             produced = snapshot.restore(produced)
