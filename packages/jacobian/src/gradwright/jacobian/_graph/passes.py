@@ -266,8 +266,7 @@ class _Pass:
             graph.has_advanced |= self._last
             graph.is_freed |= self.free
             request, kept = passes.request, {"rewind": not self._last, "refill": not self.free}
-            self._effects = SideEffects(graph, request.wants, request.managed, undo, **kept
-            )
+            self._effects = SideEffects(graph, request.wants, request.managed, undo, **kept)
             with self._effects:
                 found = private.run_backward(
                     starts,

@@ -181,6 +181,7 @@ def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
 def _running_modules() -> list[nn.Module]:
     """Return the modules that the innermost function with any has in its variables."""
     frame = inspect.currentframe()
+    frame = frame and frame.f_back  # This frame's own variables would refer to it, and leak all.
     while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
         if modules := [x for x in frame.f_locals.values() if issubclass(type(x), nn.Module)]:
             return modules
