@@ -273,3 +273,10 @@ def test_a_penalty_row_does_not_hide_that_the_users_solver_stopped_early():
 
     x = spsolve(scipy.sparse.csc_array(matrix), b, solver=by_cg)
     assert_close(x, torch.linalg.solve(torch.from_numpy(matrix), b))
+
+
+def test_exact_single_precision_entries_may_be_ill_conditioned():
+    n = 100_000
+    matrix = scipy.sparse.diags_array([-1, 2, -1], offsets=[-1, 0, 1], shape=(n, n), dtype="f4")
+    b, i = torch.ones(n, requires_grad=True), torch.arange(1, n + 1, dtype=torch.float64)
+    assert_close(grad(spsolve(matrix, b).sum(), b)[0], (i * (n + 1 - i) / 2).float())

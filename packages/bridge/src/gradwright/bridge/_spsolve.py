@@ -155,10 +155,11 @@ class _Factorise(Kernel):
 
     def evaluate(self, operands: Sequence[Any]) -> Sequence[Tensor]:
         dtype = operands[0].dtype
-        rounding = float(np.finfo(np.float32).eps) if widened(dtype) != dtype else 0
+        eps = float(np.finfo(np.float32).eps) if widened(dtype) != dtype else 0
         values, numbers = _in_double(operands[0]), np.full(self.batch, _FAILED)
         for index in np.ndindex(*self.batch):
             matrix = self.pattern.to_scipy(values[index])
+            rounding = eps if eps and _may_be_rounded(values[index]) else 0
             try:
                 self.factors.append(SparseFactors(matrix, rounding=rounding, solver=self.solver))
                 numbers[index] = len(self.factors) - 1
@@ -243,6 +244,12 @@ class _Solve(Kernel):
             change = terms.new_zeros(x.shape).index_add(-2, rows, terms)
             right = -change if right is None else right - change
         return None if right is None else self._again(values, numbers, right, self.transposed), None
+
+
+def _may_be_rounded(values: Array) -> bool:
+    """Entries that all leave their last bits unused, as a stencil's integers do, are exact."""
+    fractions = np.frexp(np.nan_to_num([values.real, values.imag]))[0]
+    return bool((fractions * 2**14 % 1).any())
 
 
 def _in_double(tensor: Tensor) -> Array:
