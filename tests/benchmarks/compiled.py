@@ -10,15 +10,7 @@ from gradwright import engine, jacobian
 from gradwright.jacobian.aggregation import UPGrad
 from tests import real_workloads
 from tests.benchmarks.jacobian import step_of
-from tests.benchmarks.timing import interleaved, print_table
-
-
-def peak_bytes(step):
-    """From the allocator's events, which also show what compiled code allocates."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        step()
-    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+from tests.benchmarks.timing import interleaved, peak_bytes, print_table
 
 
 def main():

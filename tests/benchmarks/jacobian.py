@@ -151,6 +151,29 @@ def steps():
     print_table("UPGrad step / SGD step", header, [*rows, ["geometric mean", "", *means]])
 
 
+def peaks():
+    """The most that a step's tensors hold at once, gradients included and weights not."""
+    methods = {
+        "Gradwright": ours,
+        "vmap(grad)": func_step,
+        "autogram": autogram,
+        "autojac": autojac,
+    }
+
+    def peak(make, build):
+        workload = made(build)
+        (step := make(workload))()
+        workload.model.zero_grad()
+        return timing.peak_bytes(step)
+
+    bases = [peak(sgd, build) for build in WORKLOADS.values()]
+    rows = [
+        [name, *(peak(make, build) / b for build, b in zip(WORKLOADS.values(), bases, strict=True))]
+        for name, make in methods.items()
+    ]
+    print_table("Peak memory of a UPGrad step / of an SGD step", ["method", *WORKLOADS], rows)
+
+
 PHASES = {
     "forward": ("workloads.py", "losses"),
     "backward to the sites": ("stream.py", "run"),
@@ -382,7 +405,7 @@ def distilgpt2():
     print_table("distilgpt2, 8 × 64 tokens", header, [[1e3 * base, spent / base]])
 
 
-PARTS = [steps, real_with_peer, host, profile, peers, growth, memory, tasks, distilgpt2]
+PARTS = [steps, peaks, real_with_peer, host, profile, peers, growth, memory, tasks, distilgpt2]
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")

@@ -4,6 +4,8 @@ import itertools
 import statistics
 import time
 
+import torch
+
 
 def interleaved(contestants, *, rounds=15, calls=1, clock=time.perf_counter):
     """Return the median seconds per call of each callable in the dict `contestants`.
@@ -18,6 +20,14 @@ def interleaved(contestants, *, rounds=15, calls=1, clock=time.perf_counter):
                 run()
             samples[name].append((clock() - start) / calls)
     return {name: statistics.median(times[1:]) for name, times in samples.items()}
+
+
+def peak_bytes(step):
+    """From the allocator's events, which also show what compiled code allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        step()
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 def print_table(title, header, rows):
