@@ -284,3 +284,50 @@ def test_a_write_that_no_counter_shows_keeps_its_place(write):
     losses = jacobian.compile(losses_of, backend="aot_eager")(model, x)
     assert assert_exact(losses, model.parameters(), expected=expected) <= FAST | {"unused"}
     assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_weights_that_are_computed_outside_keep_the_fast_path():
+    def losses_of(weights, x):
+        return F.linear(F.linear(x, weights[0]).sin().cos(), weights[1]).sin().sum(1)
+
+    params = [nn.Parameter(torch.randn(4, 4).double()) for _ in range(2)]
+    weights, x = [params[0].T, params[1].tril() * 2], torch.randn(5, 4).double()
+    losses = jacobian.compile(losses_of, backend="aot_eager")(weights, x)
+    assert assert_exact(losses, params, expected=loop_rows(losses_of(weights, x), params)) <= FAST
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_cond(sign):
+    def call(block, h):
+        one, other = torch.cond(
+            torch.tensor(sign) * h.square().sum() > 0,
+            lambda h: (h.sin(), h.exp()),
+            lambda h: (h.cos(), h.tanh()),
+            (h,),
+        )
+        return block(one * other)
+
+    def plain(block, h):
+        return block(h.sin() * h.exp() if sign > 0 else h.cos() * h.tanh())
+
+    model, x = Decoder(plain).double(), tokens()
+    expected = loop_rows(model(x), params := list(model.parameters()))
+    model.call = call
+    assert_exact(jacobian.compile(model, backend="aot_eager")(x), params, expected=expected)
+
+
+def test_a_saved_jacobian_matches_whether_the_model_was_compiled_or_not():
+    model, x = Decoder().double(), tokens()
+    compiled = jacobian.compile(model, backend="aot_eager")
+    saved = pickle.loads(pickle.dumps(jacobian.linearize(compiled(x), compiled)))
+    matrix = as_matrix(loop_rows(model(x), list(model.parameters())))
+    assert_near(jacobian.linearize(model(x), model).gramian(saved), matrix @ matrix.T)
+
+
+def test_checkpointed_blocks_share_their_code_though_only_one_is_given_a_leaf():
+    blocks, h = nn.Sequential(Block(), Block()).double(), torch.randn(5, 4, 8).double()
+    expected = loop_rows(blocks(h).sum((1, 2)), params := list(blocks.parameters()))
+    h.requires_grad_()
+    for block in blocks:
+        h = checkpoint(jacobian.compile(block, backend="aot_eager"), h, use_reentrant=False)
+    assert assert_exact(h.sum((1, 2)), params, expected=expected) <= FAST

@@ -259,7 +259,10 @@ class Linearization:
         return [Jacobian(self.m, self.inputs, own) for own in blocks]
 
     def _places_by_name(self, other: "Linearization") -> dict[int, int]:
-        ours, theirs = (dict(zip(a._names, a.inputs, strict=True)) for a in (self, other))
+        ours, theirs = (  # Compiling a module adds to its parameters' names.
+            {str(n).replace("_orig_mod.", ""): x for n, x in zip(a._names, a.inputs, strict=True)}
+            for a in (self, other)
+        )
         differences = [
             *(f"only the first has {name}" for name in ours if name not in theirs),
             *(f"only `other` has {name}" for name in theirs if name not in ours),

@@ -26,7 +26,7 @@ class Role(enum.IntEnum):
 
     CONSTANT = 0  # buffers, frozen parameters and numbers
     WEIGHT = 1  # and trainable parameters
-    LEAF = 2  # a trainable tensor that may be a weight or data, or a view or cast of one
+    LEAF = 2  # an input with a gradient, which may be a weight or data, or a view or cast of one
     DATA = 3
 
 
@@ -36,7 +36,8 @@ def role_of(value: object) -> Role:
         return Role.CONSTANT
     if isinstance(value, nn.Parameter) or dynamo_private.is_module_state(value):
         return Role.WEIGHT if value.requires_grad else Role.CONSTANT
-    return Role.LEAF if value.requires_grad and value.is_leaf else Role.DATA
+    # Dynamo does not guard on a tensor's history, and a checkpoint must get the same split twice.
+    return Role.LEAF if value.requires_grad else Role.DATA
 
 
 def role_after(node: Node, roles: Mapping[Node, Role]) -> Role:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import fx
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from .._shared import dynamo_private
@@ -36,7 +36,8 @@ class _Splitter:
     def flush(self, *, is_known: bool = True) -> None:
         """Put the pending ops into the graph."""
         nodes, self.pending = self.pending, {}
-        real = [n for n in nodes if placement.results(n) and not placement.is_view(n)]
+        real = [n for n in nodes if isinstance(placement.value_of(n), Tensor)]
+        real = [n for n in real if not (is_known and placement.is_view(n))]
         if is_known and not placement.can_be_fused(real):
             for node in nodes:
                 self.eager(node)
@@ -92,12 +93,15 @@ def split(module: fx.GraphModule, inputs: Sequence[Role], pieces: Pieces) -> fx.
             continue
         is_needed = not splitter.pending.keys().isdisjoint(node.all_input_nodes)
         name = node.target.name() if dynamo_private.is_higher_order(node.target) else None
-        if name or placement.is_barrier(node):
+        if node in splitter.new:
+            pass
+        elif name or placement.is_barrier(node):
             splitter.flush()
             if name == "tag_activation_checkpoint":
                 splitter.checkpoint(node, roles)
             elif name in ("flex_attention", "cond"):  # Without a compiler these are far slower.
-                splitter.pending[node] = None
+                items = filter(placement.unpacks, node.users)  # Pieces return tensors.
+                splitter.pending = dict.fromkeys([node, *items])
                 splitter.flush(is_known=False)
             else:
                 splitter.eager(node)
