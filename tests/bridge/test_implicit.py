@@ -256,3 +256,10 @@ def test_large_equations_do_not_hide_small_ones_from_a_krylov_solve(mode):
     else:
         slope = jacobian(lambda b_: (op(b_) * columns) @ b)(b)
     assert_close(slope, matrix.inverse() @ b, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("weight", [1e-200, 1e200])
+def test_a_krylov_solve_takes_a_cotangent_of_any_size(weight):
+    p = torch.linspace(1, 2, 5, dtype=torch.float64, requires_grad=True)
+    log = implicit(np.log, lambda x, p: x.exp() - p, linear_solver="krylov")
+    assert_close(grad(weight * log(p).sum(), p)[0], weight / p.detach(), rtol=1e-8, atol=0)

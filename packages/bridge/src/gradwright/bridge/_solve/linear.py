@@ -227,7 +227,7 @@ class KrylovSolver:
         return np.asarray(np.maximum(plain, 1e-4 * scaled / _or_one(whole)))
 
     def _solve(self, right: Array, transposed: bool) -> Array:
-        scales = np.linalg.norm(right, axis=1)
+        scales = np.hypot.reduce(right, axis=1, initial=0)  # norms that cannot underflow
         left = (scales > 0) & np.isfinite(scales)
         if (left & self.broken).any():
             raise SolveFailed(NOT_FINITE, left & self.broken)
