@@ -21,7 +21,7 @@ SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.
 
 
 @pytest.mark.parametrize("options", [{}, {"context_fn": SELECTIVE}], ids=["whole", "selective"])
-@pytest.mark.parametrize("key", [nn.Linear, "*", (nn.Linear, torch.tanh)], ids=str)
+@pytest.mark.parametrize("key", [nn.Linear, "*", (nn.Linear, torch.tanh)])
 def test_a_checkpoint_is_recomputed_once(key, options):
     block = nn.Sequential(*[nn.Sequential(nn.Linear(3, 3), nn.Tanh()) for _ in range(3)])
     x, runs = torch.randn(2, 3, requires_grad=True), []
