@@ -34,6 +34,11 @@ def communicates(node: Node) -> bool:
     return (is_collective and not is_local) or "c10d" in node.name()
 
 
+def is_collective(function: Any) -> bool:
+    """Whether a function that a `TorchFunctionMode` is shown talks to other ranks."""
+    return "c10d" in (getattr(function, "__module__", None) or "")
+
+
 def keep_ddp_quiet(sinks: Sequence[Any], undo: Undo) -> None:
     """Stop DDP with `static_graph` from taking the coming passes for its first, and reducing."""
     for sink in sinks:

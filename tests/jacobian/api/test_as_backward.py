@@ -85,6 +85,7 @@ class Scaling(nn.Module):
 @both_ways
 @pytest.mark.parametrize("objectives", OBJECTIVES)
 @pytest.mark.parametrize("by_module", [False, True])
+@pytest.mark.real_device  # The stand-in's tensors cannot be deep-copied.
 def test_state_that_a_backward_moves_is_moved_once(by_module, objectives, max_memory):
     x = torch.randn(12, 3)
     assert_all_alike(
@@ -105,6 +106,7 @@ class Counting(nn.Module):
 @both_ways
 @pytest.mark.parametrize("objectives", OBJECTIVES)
 @pytest.mark.parametrize("layer", [lambda: nn.BatchNorm1d(5), Counting], ids=["norm", "counter"])
+@pytest.mark.real_device  # The stand-in's tensors cannot be deep-copied.
 def test_buffers_in_a_checkpoint_move_as_often(layer, objectives, max_memory):
     x = torch.randn(12, 3)
 
@@ -235,6 +237,19 @@ def test_a_leaf_that_is_no_parameter_gets_the_weighted_gradient_and_no_columns(n
     assert_near(leaf.grad, torch.tensordot(weights, own, 1))
 
 
+@both_ways
+@pytest.mark.parametrize("width", [4, 256], ids=["small", "large enough to be freed"])
+def test_a_retained_grad_gets_the_weighted_gradient(width, max_memory):
+    first, last = nn.Linear(width, width), nn.Linear(width, width)
+    hidden = first(torch.randn(8, 12, width)).tanh()
+    losses = per_sample(last(hidden))
+    (rows,) = loop_rows(losses, [hidden])
+    hidden.retain_grad()
+    hidden.grad = torch.ones_like(hidden)
+    weights = jacobian.aggregate_backward(losses, UPGrad(), max_memory=max_memory)
+    assert_near(hidden.grad - 1, torch.tensordot(weights, rows, 1), 1e-9)
+
+
 def test_such_a_leaf_gets_the_sum_if_there_are_no_weights_and_nothing_if_inputs_are_given():
     model, x = network(), torch.randn(6, 3, requires_grad=True)
     jacobian.aggregate_backward(per_sample(model(x)), Mean(), inputs=model)
@@ -244,6 +259,7 @@ def test_such_a_leaf_gets_the_sum_if_there_are_no_weights_and_nothing_if_inputs_
 
 
 @both_ways
+@pytest.mark.real_device  # The stand-in's tensors cannot be deep-copied.
 def test_hooks_on_accumulation_run(max_memory):
     x, mask, calls = torch.randn(6, 3), torch.rand(5, 3) < 0.5, []
 

@@ -141,6 +141,7 @@ def test_a_zero_row_and_retained_gradients():
         (Intermediate.apply, "keeps a tensor from its forward"),
     ],
 )
+@pytest.mark.real_device
 def test_what_would_be_wrong_is_refused(function, message):
     weight = nn.Parameter(torch.tensor([1.0, 2, 4]))
     with pytest.raises(RuntimeError, match=message):

@@ -37,7 +37,7 @@ from tests.jacobian.distributed.common import (
     world,
 )
 from tests.jacobian.distributed.job import on_every_rank
-from tests.jacobian.reference import as_matrix, assert_near, flat_grads, loop_rows
+from tests.jacobian.reference import Opaque, as_matrix, assert_near, flat_grads, loop_rows
 
 
 class Assorted(nn.Module):
@@ -217,6 +217,19 @@ def test_equal_parameters_are_matched_by_their_place_in_a_module_or_refused(job)
     loose = [nn.Parameter(torch.zeros(3)).add for _ in range(2)]
     with pytest.raises((ValueError, RuntimeError), match=r"equal values.*Pass `inputs`"):
         aggregate_backward(losses(*loose), Mean(), **world("shared"))
+
+
+@on_every_rank
+def test_a_collective_in_a_custom_backward_is_refused(job):
+    class Summed(Opaque):
+        @staticmethod
+        def backward(ctx, cotangent):
+            dist.all_reduce(cotangent := cotangent.contiguous())
+            return cotangent
+
+    model = network()
+    with refused(job, model, "SummedBackward calls `all_reduce`"):
+        aggregate_backward(Summed.apply(model(torch.randn(4, 4))), Mean(), **world("shared"))
 
 
 def test_messages_go_to_the_groups_device_or_else_the_models():

@@ -118,8 +118,8 @@ def aggregate_backward(
         else:
             update = _at(step, problem, features)
         weights, request = step.conclude(update), problem.request
-        receivers = [*problem.receivers, *(request.others[at] for at in update.others)]
-        accumulate_own_grads(receivers, [*update.gradients, *update.others.values()], request.graph)
+        pairs = [*zip(problem.receivers, update.gradients, strict=True), *update.others]
+        accumulate_own_grads([x for x, _ in pairs], [g for _, g in pairs], request.graph)
     if not retain_graph:
         request.graph.release([*request.inputs, *request.others])
     return weights
@@ -144,7 +144,7 @@ def _at(step: Step, problem: Problem, features: Features) -> Update:
     if ranks is not None:
         sum_over_ranks(ranks, gradients[:count])
     size = 1 if ranks is None else ranks.size
-    others = {at: size * gradient for at, gradient in enumerate(gradients[count:])}
+    others = [(x, size * g) for x, g in zip(problem.request.others, gradients[count:], strict=True)]
     return update._replace(gradients=gradients[:count], others=others)
 
 

@@ -127,7 +127,7 @@ class Stream:
         ownership, graph = self.ownership, self.request.graph
         if ownership.evidence != "proved" or self.runs_user_code():
             return False
-        if not self.serves_others():
+        if not self.serves_others() or graph.retains_grads:
             return False
         if not graph.native and (len(ownership.groups) > 1 or ownership.shared):
             return False  # `_rest_by_rows` could not make up for a hook that comes to light.
@@ -328,20 +328,26 @@ class Stream:
 
     def other_gradients(self, row_weights: Tensor) -> dict[int, Tensor | None]:
         """Return by node the weighted gradients of those `others` that a run has collected."""
-        if self.mix is not None:
-            row_weights = row_weights.to(self.mix) @ self.mix
         found = {}
         for leaf, cotangents in self._other_cotangents.items():
-            rows = self._other_rows.get(leaf)
-            terms = [] if rows is None else [DenseRows(rows).combine(row_weights)]
-            for group, cotangent in cotangents:
-                labels = self.ownership.proofs[group].arrived.get(leaf, {}).get(0)
-                if isinstance(labels, Labels):
-                    members = torch.as_tensor(self.ownership.groups[group].members, device="cpu")
-                    owners = members[to_grid(labels, cotangent.shape)]
-                    factor = row_weights[indices_on(row_weights.device, owners)].to(
-                        cotangent.device, cotangent.real.dtype
-                    )
-                    terms.append(cotangent * factor)
+            parts = (
+                self.weighted(group, (leaf, 0), each, row_weights) for group, each in cotangents
+            )
+            terms = [part for part in parts if part is not None]
+            if (rows := self._other_rows.get(leaf)) is not None:
+                block: Rows = (
+                    DenseRows(rows) if self.mix is None else mixed(self.mix, DenseRows(rows))
+                )
+                terms.append(block.combine(row_weights))
             found[leaf] = sum(terms[1:], terms[0]) if terms else None
         return found
+
+    def weighted(self, group: int, edge: Edge, cotangent: Tensor, weights: Tensor) -> Tensor | None:
+        """Weight each element of a group's cotangent as its owner is; None if it has no owners."""
+        labels = self.ownership.proofs[group].arrived.get(edge[0], {}).get(edge[1])
+        if not isinstance(labels, Labels):
+            return None
+        weights = weights if self.mix is None else weights.to(self.mix) @ self.mix
+        members = torch.as_tensor(self.ownership.groups[group].members, device="cpu")
+        owners = indices_on(weights.device, members[to_grid(labels, cotangent.shape)])
+        return cotangent * weights[owners].to(cotangent.device, cotangent.real.dtype)

@@ -244,7 +244,7 @@ class StreamedJacobian:
             sink.flush()
         else:
             edges = [work.edges[at] for at in fast.paths]
-            is_last = fast.serves_others() and not work.remaining
+            is_last = fast.serves_others() and not (work.remaining or work.request.graph.retaining)
             parts = work.weighted(weights, edges, last=is_last, free=is_last and self._may_free)
             found |= own_gradients(self.inputs, dict(zip(fast.paths, parts, strict=True)))
         return [
@@ -265,25 +265,39 @@ def own_gradients(tensors: Sequence[Tensor], parts: dict[int, Tensor | None]) ->
     return found
 
 
-def finish_as_backward(work: Differentiation, weights: Tensor | None) -> dict[int, Tensor]:
+def finish_as_backward(
+    work: Differentiation, weights: Tensor | None
+) -> list[tuple[Tensor, Tensor]]:
     """Do the rest of what `.backward()` on the weighted loss would have done.
 
-    That is to move the user's state once, and to return the gradients of the `others` by position.
-    Without weights, the objectives are summed.
+    That is to move the user's state once, and to return further tensors with their gradients: the
+    `others`, and by default those that called `retain_grad()`. Without weights, the objectives are
+    summed.
     """
-    request, graph, others = work.request, work.request.graph, work.request.others
+    request, graph, fast = work.request, work.request.graph, work.fast
     if not work.objectives.count:
-        return {}
+        return []
     if weights is None:
         weights = torch.ones(work.objectives.count, dtype=torch.float64, device="cpu")
-    edges = {at: edge for at, edge in enumerate(map(graph.edge_of, others)) if edge is not None}
-    known = work.fast.other_gradients(weights) if work.fast and edges else {}
-    found = {at: known.get(node) for at, (node, _) in edges.items()}
-    missing = {at: edge for at, edge in edges.items() if edge[0] not in known}
-    if graph.is_freed:
-        return own_gradients(others, found)
-    must_advance = not graph.has_advanced and any_true(graph.moved)
-    if missing or must_advance:
-        ends = [*missing.values(), *(work.edges.values() if must_advance else ())]
-        found.update(zip(missing, work.weighted(weights, ends, last=must_advance), strict=False))
-    return own_gradients(request.others, found)
+    edges = [edge for edge in map(graph.edge_of, request.others) if edge is not None]
+    found = fast.other_gradients(weights) if fast and edges else {}
+    retaining = graph.retaining if request.all_parameters else []
+    retained = graph.take_retained_grads()
+    if not graph.is_freed:
+        missing = [edge for edge in edges if edge[0] not in found]
+        is_due = not graph.has_advanced and any_true(graph.moved)
+        if missing or is_due or retaining:
+            ends = [*edges, *work.edges.values()] if is_due or retaining else missing
+            parts = work.weighted(weights, ends, last=is_due)
+            found |= {node: part for (node, _), part in zip(ends, parts, strict=True)}
+            retained = graph.take_retained_grads()
+    elif fast is not None:  # They came to light in the one pass, which was not weighted.
+        places = zip(map(graph.edge_of, retaining), retained, strict=False)
+        retained = [
+            None if g is None or not e else fast.weighted(0, e, g, weights) for e, g in places
+        ]
+    tensors = [*(graph.leaf(node) for node, _ in edges), *retaining]
+    gradients = dict(
+        enumerate([*(found.get(node) for node, _ in edges), *retained[: len(retaining)]])
+    )
+    return [(tensors[at], each) for at, each in own_gradients(tensors, gradients).items()]

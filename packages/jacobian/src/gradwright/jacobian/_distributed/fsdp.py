@@ -247,7 +247,7 @@ class Shards:
             found = self._pass(objectives, weights, last=True, free=free)
             shards = enumerate(self._locals())
             gradients = [found[at] if at in found else torch.zeros_like(x) for at, x in shards]
-        others = {at - count: gradient for at, gradient in found.items() if at >= count}
+        others = [(self._request.others[at - count], g) for at, g in found.items() if at >= count]
         return update._replace(gradients=gradients, others=others), set(found).intersection(
             range(count)
         )
@@ -278,11 +278,8 @@ class Shards:
         scale *= math.sqrt(self._model.replicas())
         update = aggregate_apart(ranks, shard, None, aggregator, scale, combine=combine)
         assert update.weights is not None
-        others = {
-            at - count: blocks[at].combine(update.weights)
-            for at in blocks.keys() & reached
-            if at >= count
-        }
+        beyond = sorted((blocks.keys() & reached).difference(range(count)))
+        others = [(tensors[at], blocks[at].combine(update.weights)) for at in beyond]
         return update._replace(others=others), reached.intersection(range(count))
 
     def _pass(

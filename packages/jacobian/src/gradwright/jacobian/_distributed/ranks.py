@@ -273,6 +273,7 @@ def together(ranks: Ranks | None) -> contextlib.AbstractContextManager[None]:
 
 def refuse_collective_backward(graph: Graph) -> None:
     """Ranks make different backward passes, so a collective inside one would not be matched."""
+    graph.may_communicate = False  # One in a custom backward shows only when it is called.
     for node in sorted(graph.structure.foreign):
         if fsdp_private.communicates(graph.node(node)):
             raise RuntimeError(

@@ -39,6 +39,8 @@ class Graph:
         native: Whether the engine read it. If not, hooks come to light only during passes.
         hooked: The nodes known to have a hook, on themselves or on a tensor that they made.
         retains_grads: Whether any of its tensors called `retain_grad()`; None while unknown.
+        retaining: Those tensors, once they have been looked for.
+        may_communicate: Whether a custom backward may call a collective.
         undo: Ends with `differentiating`, the context of all passes.
         functions: The nodes whose backward is a custom Function's, in Python.
         moved: For each tensor of the user's state that was put back, whether it had changed.
@@ -66,6 +68,8 @@ class Graph:
             self.retains_grads = bool(description.retained)
         self._grads_kept_by: Undo | None = None
         self.before_node: dict[int, Callable[[], object]] = {}
+        self.retaining: list[Tensor] = []
+        self.may_communicate = True
         self.moved: list[Tensor] = []
         self.has_advanced = self.is_freed = False
         foreign = {at: self.node(at) for at in structure.foreign}
@@ -141,8 +145,17 @@ class Graph:
         if self.retains_grads is not False and self._grads_kept_by is not self.undo:
             find, self._grads_kept_by = self._description.find, self.undo
             found = keep_grads(self.undo, lambda t: t.retains_grad and not t.is_leaf and find(t))
-            self.retains_grads = bool(found)
+            self.retaining, self.retains_grads = found, bool(found)
+            self.take_retained_grads()
         return bool(self.retains_grads)
+
+    def take_retained_grads(self) -> list[Tensor | None]:
+        """Return what the passes since the last call have sent to each of `retaining`."""
+        with private.without_overrides():
+            grads = [tensor.grad for tensor in self.retaining]
+            for tensor in self.retaining:
+                tensor.grad = None
+        return grads
 
     def add_hook(self, undo: Undo, node: int, hook: Callable[..., Any], before: bool) -> bool:
         """Hook into a node until `undo` ends, and tell whether other hooks are in that place."""

@@ -380,6 +380,8 @@ class _Pass:
             self._hand_over(node, cotangents)
         if node in self._guarded:
             self._snapshots[node] = Snapshot(self._graph.node(node), advancing=self._last)
+            if not (self._graph.may_communicate or self._passes.request.managed):
+                self._effects.running = self._graph.structure.names[node]
         if self.tests is not None and node in self._tested:
             self.tests[node].before(gradients, functools.partial(self._apply_alone, node))
         if node in self._guarded:  # Fused kernels overwrite their cotangents too.
@@ -401,6 +403,7 @@ class _Pass:
         if self._watch is not None:
             self._watch.after_node_hooks(node, produced)
         if (snapshot := self._snapshots.pop(node, None)) is not None:
+            self._effects.running = None
             self._graph.moved += snapshot.moved()
             produced = snapshot.restore(produced)
         if self.tests is not None and node in self._tested:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._shared import fsdp_private
 from .._shared import torch_private as private
 from .._shared.undo import Undo
 from .graph import Graph
@@ -53,6 +54,7 @@ class SideEffects(TorchFunctionMode):
         self._bound: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
         self._refills: dict[int, Callable[[], object]] = {}
         self._culprit = "a hook"
+        self.running: str | None = None  # the name of a node that must not communicate
         undo.later(self._put_back)
 
     @contextlib.contextmanager
@@ -72,6 +74,12 @@ class SideEffects(TorchFunctionMode):
             return func(*args, **kwargs)
         if self._refill:
             private.note_selective_caches(self._refills)
+        if self.running is not None and fsdp_private.is_collective(func):
+            raise RuntimeError(
+                f"{self.running} calls `{func.__name__}`, which is not supported with a `group`: "
+                "its backward mixes the ranks' rows. Detach tensors before gathering them from "
+                "other ranks."
+            )
         if func in _WHOLE_PASSES:
             starts = [args[0]] if isinstance(args[0], Tensor) else args[0]
             starts = [t for t in starts if isinstance(t, Tensor) and t.requires_grad]

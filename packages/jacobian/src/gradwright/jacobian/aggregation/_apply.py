@@ -2,8 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,12 +24,12 @@ class Needs(enum.Enum):
 
 
 class Update(NamedTuple):
-    """`others` has the gradients of leaves that are not inputs, by their position among those."""
+    """`others` has the tensors that get a gradient although they are no inputs, each with it."""
 
     gradients: list[Tensor]
     weights: Tensor | None
     gramian: Tensor | None
-    others: Mapping[int, Tensor] = MappingProxyType({})
+    others: Sequence[tuple[Tensor, Tensor]] = ()
 
 
 def needs(aggregator: AnyAggregator) -> Needs:
