@@ -432,6 +432,11 @@ def in_recomputation() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def buffers_by_name(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The dict that an assignment to one of the module's buffers changes."""
+    return module._buffers
+
+
 def note_selective_caches(refills: dict[int, Callable[[], object]]) -> None:
     """Add, for each selective checkpoint that is using up its cache, a call that refills it."""
     for mode in map(core._get_dispatch_stack_at, range(core._len_torch_dispatch_stack())):

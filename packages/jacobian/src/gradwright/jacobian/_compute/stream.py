@@ -43,6 +43,13 @@ class RefutedError(Exception):
     """A pass has shown that an ownership does not hold. The rows that it handed on are void."""
 
 
+def _came_too_late(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"{what} came to light when the graph had been freed, and it calls for another pass. Pass "
+        "`retain_graph=True`, or install gradwright-engine, which sees hooks beforehand."
+    )
+
+
 class Stream:
     """One way to read rows at the sites. It can be run again while the graph is kept.
 
@@ -129,7 +136,7 @@ class Stream:
             return False
         if not self.serves_others() or graph.retains_grads:
             return False
-        if not graph.native and (len(ownership.groups) > 1 or ownership.shared):
+        if not graph.native and (len(ownership.groups) > 1 or self.needs_linearity):
             return False  # `_rest_by_rows` could not make up for a hook that comes to light.
         between = {node for at in self._pushed for node in ownership.cuts[at].between}
         # A push comes after the pass, and would recompute a checkpoint from state that has moved.
@@ -183,6 +190,9 @@ class Stream:
         except HookActedError as error:
             if not graph.is_freed:
                 raise
+            below = self.structure.below(error.in_flight)
+            if not graph.hooked <= below.keys():  # A later hook may use what those have seen.
+                raise _came_too_late("A hook that changes a gradient, after another,") from None
             self._rest = self._rest_by_rows(error.in_flight)
         for at in ownership.cuts:
             if at not in self.paths and at not in self._pushed:
@@ -261,11 +271,7 @@ class Stream:
                 else:
                     self._hand_on(add, at, rows, "pushed")
         if suspects and is_freed and (self.mix is not None or len(request.graph.hooked) > 1):
-            raise RuntimeError(
-                "A hook on a computed weight came to light when the graph had been freed, and it "
-                "calls for another pass. Pass `retain_graph=True`, or install gradwright-engine, "
-                "which sees hooks beforehand."
-            )
+            raise _came_too_late("A hook on a computed weight")
         if suspects and self.mix is not None:
             raise RefutedError
         late = self._out_of_turn(suspects) if suspects and not is_freed else ()

@@ -201,6 +201,10 @@ class HookWatch:
                 self._graph.hooked.add(edge[0])
                 self.has_acted = True
             if self.has_acted and self.is_urgent:
+                # The pass itself still holds what it began with, and what has reached its ends.
+                inner = self._delivered.keys() - self._graph.structure.roots
+                self._delivered = {e: self._delivered[e] for e in inner if e[0] in self.nodes}
+                self.finish()
                 sent_now = {other: pair[1] for other, pair in self._sent.items()}
                 originals = {other: each.values for other, each in self._originals.items()}
                 raise HookActedError(self._held | sent_now | originals)

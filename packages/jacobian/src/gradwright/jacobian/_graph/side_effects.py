@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeGuard
@@ -16,6 +17,8 @@ from .._shared.undo import Undo
 from .graph import Graph
 from .hooks import Gradients
 
+_DEEPEST_STATE, _LONGEST_STATE = 3, 64
+_WITHOUT_STATE = ("builtins", "torch", "gradwright")  # Their objects look after themselves.
 _WHOLE_PASSES = (Tensor.backward, torch.autograd.backward)
 # These update their running statistics, the arguments at these positions, without saying so.
 NORMS: dict[object, slice] = {
@@ -231,6 +234,29 @@ class _Copy:
         private.set_version(self.tensor, self._version)
 
 
+class _Entries:
+    """What a list or a dict holds, to be put back."""
+
+    def __init__(self, container: Any) -> None:
+        self._container, self._entries = container, container.copy()
+
+    def _is_changed(self) -> bool:
+        now, before = (
+            [*x, *x.values()] if isinstance(x, dict) else x
+            for x in (self._container, self._entries)
+        )
+        return len(now) != len(before) or any(map(operator.is_not, now, before))
+
+    def differs(self) -> Tensor:
+        return torch.tensor(self._is_changed(), device="cpu")
+
+    def restore(self) -> None:
+        if self._is_changed():
+            self._container.clear()
+            fill = self._container.update if isinstance(self._entries, dict) else None
+            (fill or self._container.extend)(self._entries)
+
+
 class Snapshot:
     """What a custom Function keeps on its `ctx`, before its backward runs.
 
@@ -241,42 +267,47 @@ class Snapshot:
     def __init__(self, ctx: Any, *, advancing: bool) -> None:
         """If `advancing`, what the backward does to the tensors of its state is to stay."""
         self._ctx, self._attributes, self._advancing = ctx, dict(vars(ctx)), advancing
-        self._saved = list(map(_Copy, filter(_can_copy, ctx.saved_tensors)))
-        self._held = {
-            name: list(map(_Copy, filter(_can_copy, _held_by(value))))
-            for name, value in self._attributes.items()
+        self._saved = list(filter(_can_copy, ctx.saved_tensors))
+        self._held = {name: list(_held_by(value)) for name, value in self._attributes.items()}
+        every = {id(x): x for held in (self._saved, *self._held.values()) for x in held}
+        self._copies = {
+            key: _Copy(x) if isinstance(x, Tensor) else _Entries(x) for key, x in every.items()
         }
 
-    def _state(self) -> list[_Copy]:
-        """Return the copies of what is still on the `ctx`. What the backward drops was a buffer."""
+    def _state(self) -> set[int]:
+        """Return the ids of what is still on the `ctx`. What the backward drops was a buffer."""
         now = vars(self._ctx)
         kept = (name for name, value in self._attributes.items() if now.get(name) is value)
-        return [copy for name in kept for copy in self._held[name]]
+        return {id(x) for name in kept for x in self._held[name]}
 
     def moved(self) -> list[Tensor]:
-        """Return, without waiting for the device, whether each tensor of state has changed."""
-        return [copy.differs() for copy in self._state()]
+        """Return, without waiting for the device, whether each part of the state has changed."""
+        return [self._copies[key].differs() for key in self._state()]
 
     def restore(self, gradients: Gradients) -> Gradients:
-        """Put all back. Return `gradients`, with copies of those that live in that memory."""
-        copies = [*self._saved, *(copy for held in self._held.values() for copy in held)]
-        if self._advancing:
-            state = self._state()
-            copies = [copy for copy in copies if all(copy.tensor is not x.tensor for x in state)]
-        reused = {private.memory_of(copy.tensor) for copy in copies}
-        gradients = tuple(
-            g.clone() if g is not None and private.memory_of(g) in reused else g for g in gradients
-        )
-        for copy in copies:
-            copy.restore()
+        """Put all back. Return copies of `gradients`, whose memory the backward may use again."""
+        gradients = tuple(None if g is None else g.clone() for g in gradients)
+        for key in self._copies.keys() - (self._state() if self._advancing else ()):
+            self._copies[key].restore()
         vars(self._ctx).clear()
         vars(self._ctx).update(self._attributes)
         return gradients
 
 
-def _held_by(value: object) -> Iterable[object]:
-    if isinstance(value, nn.Module):
-        return value.buffers()
-    if isinstance(value, dict):
-        return value.values()
-    return value if isinstance(value, list | tuple) else [value]
+def _held_by(value: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield the tensors, lists and dicts of state in `value`. Far or long ones count as data."""
+    kind, parts = type(value), list[Any]()
+    if _can_copy(value):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from filter(_can_copy, value.buffers())
+        yield from (vars(value), private.buffers_by_name(value))
+        parts = [part for name, part in vars(value).items() if not name.startswith("_")]
+    elif isinstance(value, dict | list | tuple):
+        if not depth or len(value) <= _LONGEST_STATE:
+            yield from [value] if kind in (dict, list) else ()
+            parts = list(value.values() if isinstance(value, dict) else value)
+    elif not callable(value) and kind.__module__.partition(".")[0] not in _WITHOUT_STATE:
+        yield from _held_by(getattr(value, "__dict__", None), depth)
+    for part in parts if depth < _DEEPEST_STATE else ():
+        yield from _held_by(part, depth + 1)
