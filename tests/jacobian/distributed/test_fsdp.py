@@ -419,3 +419,22 @@ def test_a_leaf_that_is_no_parameter_gets_what_the_weighted_loss_gives_it(job, r
         way(losses_of(model, (leaf, y), rows), UPGrad(), **world(rows))
         found.append(leaf.grad)
     assert_near(*found)
+
+
+class Clipping(nn.Module):
+    def forward(self, h):
+        h.register_hook(lambda g: g.clamp(-0.05, 0.05))
+        return h.tanh()
+
+
+@pytest.mark.parametrize("job", [2], indirect=True)
+@pytest.mark.parametrize("by_norms", [False, True])
+@pytest.mark.parametrize("sizes", [[3, 4], [1, 1]])
+@on_every_rank
+def test_a_hook_that_clips_sees_each_row_as_it_is(job, by_norms, sizes):
+    model, data = nn.Sequential(nn.Linear(4, 6), Clipping(), nn.Linear(6, 3)), batches(sizes)
+    aggregator = ClippedMean(0.5) if by_norms else UPGrad()
+    expected = aggregator(whole_jacobian(copy.deepcopy(model), data, "sharded"))
+    params = shard(model, [model[0]])
+    aggregate_backward(losses_of(model, data[job.rank], "sharded"), aggregator, **world("sharded"))
+    assert_near(whole(param.grad for param in params), expected, 1e-9)

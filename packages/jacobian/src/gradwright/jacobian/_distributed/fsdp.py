@@ -102,6 +102,8 @@ class Shards:
         # While a pass measures rows: what takes the gradients, and what to do before each layer.
         self._take: Callable[[dict[int, Rows]], object] | None = None
         self._at_each_layer: Callable[[], object] | None = None
+        self._is_refuted = False  # by a hook or a Function, which a weighted pass would meet too
+        self._factor = 1.0  # for this rank's gradients, before they are averaged
         self._held = [group for group in model.groups if model.is_gathered(group)]
 
     def check(self, aggregator: AnyAggregator) -> None:
@@ -210,7 +212,9 @@ class Shards:
                         stream.run(lambda at, rows: add({at: rows}))
                     except RefutedError as error:
                         strays.append(error)
-        if ranks.any([bool(strays)])[0]:
+        is_refuted = any(isinstance(stray, RefutedError) for stray in strays)
+        has_strays, self._is_refuted = ranks.any([bool(strays), is_refuted])
+        if has_strays:
             products.clear()
             return False
         if not products.rows_stay:
@@ -220,7 +224,7 @@ class Shards:
     def _by_norms(self, objectives: Objectives, products: Products) -> bool:
         """Add the norms of sharded rows to `products`, a row of each rank in each pass."""
         ranks, holding = self._ranks, self._ranks.holding
-        if not products.rows_stay:
+        if not products.rows_stay or self._is_refuted:
             return False
 
         def take(row: int, blocks: dict[int, Rows]) -> None:
@@ -242,12 +246,16 @@ class Shards:
         """Take the update from an ordinary pass. Also return the inputs that it has reached."""
         ranks, count = self._ranks, len(self.parameters)
         assert update.weights is not None
-        with ranks.together():
-            weights = ranks.holding.weights(update.weights) * ranks.size
+        with Undo() as undo, ranks.together():
+            weights, factor = ranks.holding.weights(update.weights) * ranks.size, 1.0
+            if objectives.count == 1:  # Nothing has shown that this backward is linear.
+                weights, factor = torch.ones_like(weights), float(weights)
+            undo.set(self, "_factor", factor)
             found = self._pass(objectives, weights, last=True, free=free)
             shards = enumerate(self._locals())
             gradients = [found[at] if at in found else torch.zeros_like(x) for at, x in shards]
-        others = [(self._request.others[at - count], g) for at, g in found.items() if at >= count]
+        leaves = self._request.others
+        others = [(leaves[at - count], factor * g) for at, g in found.items() if at >= count]
         return update._replace(gradients=gradients, others=others), set(found).intersection(
             range(count)
         )
@@ -266,11 +274,11 @@ class Shards:
             with ranks.together():
                 weights = torch.zeros(objectives.count, dtype=torch.float64, device="cpu")
                 if row in own:
-                    weights[own[row]] = share * ranks.size
+                    weights[own[row]] = 1  # The share comes later: a hook need not be linear.
                 # If some ranks lack this objective, all run their whole graphs, to stay in step.
                 whole, last = share != 1 / ranks.size, combine and row == m - 1
                 for at, gradient in self._pass(objectives, weights, whole=whole, last=last).items():
-                    stacked[at][row] = gradient
+                    stacked[at][row] = gradient * (share * ranks.size)
                     reached.add(at)
         blocks: dict[int, Rows] = {at: DenseRows(x) for at, x in enumerate(stacked) if x.numel()}
         shard = Jacobian(m, tensors[:count], {at: x for at, x in blocks.items() if at < count})
@@ -376,6 +384,8 @@ class Shards:
                 for tensor in compress(tensors, used):
                     if tensor.grad is None:
                         tensor.grad = torch.zeros_like(tensor, dtype=tensor.grad_dtype)
+                    elif self._factor != 1:
+                        tensor.grad = tensor.grad * self._factor
 
         with model.announcing(entering, gathering, reducing):
             yield
