@@ -80,6 +80,14 @@ def test_learned_loss_weights(model):
     assert {route.path for route in jacobian.explain(losses, model)} <= FAST
 
 
+def test_learned_loss_weights_above_two_stages_of_mixing(model):
+    log_weights = nn.Parameter(torch.randn(3))
+    terms = by_token(model).mean(1).softmax(0)
+    losses = (log_weights.exp()[:, None] * terms).sum(1).cumsum(0)
+    assert_exact(losses, [log_weights, *model.parameters()])
+    assert {route.path for route in jacobian.explain(losses, model)} <= FAST
+
+
 class Clip(Opaque):
     @staticmethod
     def backward(ctx, cotangent):

@@ -10,7 +10,7 @@ from torch import nn
 
 from gradwright import jacobian
 from gradwright.jacobian import sites
-from gradwright.jacobian._graph import structure
+from gradwright.jacobian._graph import readers, structure
 from gradwright.jacobian._ownership.proof import Prover
 from tests.jacobian.reference import FAST, Opaque, assert_exact, assert_proved, per_sample
 
@@ -142,6 +142,17 @@ def test_a_rule_and_a_passage_that_are_registered_in_between(layers):
 
     assert_proved(losses(), [gain, *layers.parameters()])
     assert "dense" in assert_exact(losses(dim=0), [gain, *layers.parameters()])
+
+
+def test_only_a_large_graph_has_the_engine_built(layers):
+    unbuilt = mock.Mock(**{"describe.return_value": None, "backend.return_value": "python"})
+    with mock.patch.object(readers, "native_reader", return_value=unbuilt):
+        jacobian.gramian(per_sample(hidden := layers(torch.randn(N, N))))
+        assert not unbuilt.backend.called
+        for _ in range(500):
+            hidden = hidden.sin()
+        assert jacobian.explain(per_sample(hidden)).reader == "python"
+        assert unbuilt.backend.called
 
 
 @pytest.mark.parametrize(

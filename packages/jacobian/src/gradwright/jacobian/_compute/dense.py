@@ -88,8 +88,8 @@ def row_chunks(
 
 def stack_chunks(chunks: Iterable[Chunk], m: int, inputs: Sequence[Tensor]) -> list[Tensor]:
     """Return `[m, *input.shape]` for each input, in memory of its own."""
-    stacked = [torch.zeros(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
-    _write(chunks, stacked)
+    stacked = [torch.empty(m, *x.shape, dtype=x.dtype, device=x.device) for x in inputs]
+    _write(chunks, stacked, cleared=set())
     return stacked
 
 
@@ -102,12 +102,21 @@ def stack_side_by_side(
     widths = [tensor.numel() for tensor in inputs]
     matrix = torch.zeros(m, sum(widths), dtype=inputs[0].dtype, device=inputs[0].device)
     parts = zip(matrix.split(widths, dim=1), inputs, strict=True)
-    _write(chunks, stacked := [part.view(m, *tensor.shape) for part, tensor in parts])
+    _write(
+        chunks,
+        stacked := [part.view(m, *tensor.shape) for part, tensor in parts],
+        set(range(len(inputs))),
+    )
     return [DenseRows(rows, part_of=matrix) for rows in stacked]
 
 
-def _write(chunks: Iterable[Chunk], stacked: Sequence[Tensor]) -> None:
+def _write(chunks: Iterable[Chunk], stacked: Sequence[Tensor], cleared: set[int]) -> None:
+    """`cleared` has the positions of those that hold zeros where nothing has been written."""
     for rows, parts in chunks:
+        for at, part in enumerate(parts):
+            if part is None and at not in cleared:  # as for a head, in all rows but its task's
+                stacked[at][rows.start :] = 0
+                cleared.add(at)
         pairs = [
             (x[rows], part) for x, part in zip(stacked, parts, strict=True) if part is not None
         ]

@@ -35,7 +35,7 @@ def stream_of_terms(
     graph, whole, m = request.graph, request.graph.structure, objectives.count
     top: set[int] = set()
     for _ in range(_MOST_STAGES):
-        if not (edges := _below_obstacles(whole, analysis, top, leaves, m)):
+        if not (edges := _below_obstacles(whole, analysis, top, m)):
             return None
         shapes = [whole.shape(edge) for edge in edges]
         counts = [next((size for size in shape if size > 1), 1) for shape in shapes]
@@ -67,13 +67,13 @@ def stream_of_terms(
 
 
 def _below_obstacles(
-    structure: Structure, analysis: Analysis, top: set[int], leaves: Mapping[int, int], m: int
+    structure: Structure, analysis: Analysis, top: set[int], m: int
 ) -> tuple[Edge, ...]:
     """Add to `top` the nodes at which objectives meet, and return the edges that leave it.
 
     Return none if those cannot be terms, as where the objectives meet in a layer of the model.
     """
-    candidates, before = analysis.candidates, len(top)
+    candidates, leaves, before = analysis.candidates, analysis.candidates.leaves, len(top)
     blamed = {
         mixed
         for slot, mixed in analysis.obstacles.items()

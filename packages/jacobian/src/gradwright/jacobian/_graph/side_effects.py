@@ -144,7 +144,8 @@ class SideEffects(TorchFunctionMode):
         return written
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)  # type: ignore[no-untyped-call]
+        # Ctrl-C may have struck while this mode was set aside.
+        private.set_function_modes([mode for mode in private.function_modes() if mode is not self])
         written = self._put_back()
         if error[0] is None and (leaf := next(filter(self._wanted, written), None)) is not None:
             raise RuntimeError(

@@ -51,9 +51,10 @@ class Site:
 
     def input_shape(self, slot: int) -> Shape:
         """Return the shape of an input that needs a gradient."""
-        if not self.needs_grad(slot):
+        edges = self._structure.inputs[self._number]
+        if slot >= len(edges) or (edge := edges[slot]) is None:
             raise private.UnreadableNodeError(f"{self.node.name()} has no edge in slot {slot}")
-        return self._structure.shape(self._structure.edge_in((self._number, slot)))
+        return self._structure.shape(edge)
 
     def needs_grad(self, slot: int) -> bool:
         """Tell whether the input in `slot` is part of the graph, rather than a constant."""

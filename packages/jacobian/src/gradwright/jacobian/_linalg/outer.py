@@ -201,7 +201,7 @@ def form_all(pieces: Iterator[Outer], m: int) -> Tensor:
 
 def shaped(blocks: Tensor, outer: Outer) -> Tensor:
     """Bring `blocks: [m, G, p, q]` into the shape of rows."""
-    m, rows = len(blocks), blocks.flatten(1, 2)
+    m, rows = blocks.shape[0], blocks.flatten(1, 2)
     for kind, argument in outer._steps:
         if kind == "reshape":
             rows = rows.reshape(m, *argument)

@@ -66,8 +66,11 @@ class _Regular(Arrangement):
         self._shape = len(members), units.number // len(members)
         self._turns = 1 if len(members) == 1 else self._shape[1] // run
         self._leading = units.dims == tuple(range(self._rank))
+        self._is_view = units.dims == (0,) and self._turns <= 1
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        if self._is_view:  # the usual case, of a batch's samples in order
+            return torch.unflatten(tensor, 0, self._shape)
         if not self._leading:
             tensor = tensor.movedim(self._units.dims, tuple(range(self._rank)))
         rest = tensor.shape[self._rank :]

@@ -28,7 +28,7 @@ class Move(NamedTuple):
         if self.dims is None:
             shape = self.before if isinstance(rows, Outer) else (len(rows), *self.before)
             return rows.reshape(shape)
-        back = [self.dims.index(dim) for dim in range(len(self.dims))]
+        back = (1, 0) if self.dims == (1, 0) else [*map(self.dims.index, range(len(self.dims)))]
         return rows.permute(back if isinstance(rows, Outer) else [0, *(d + 1 for d in back)])
 
     def forward(self, view: Tensor) -> Tensor:
