@@ -1,5 +1,6 @@
 """`python -m tests.gpu` loses no result, tried on the stand-in device."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -42,11 +43,16 @@ def outcomes(folder):
 
 def test_outcomes_outlive_errors_crashes_and_a_run_that_is_stopped(tmp_path):
     (tmp_path / "test_cases.py").write_text(CASES)
-    first = subprocess.Popen(command(tmp_path, "--workers=1"), cwd=gpu.ROOT, stderr=subprocess.PIPE)
+    first = subprocess.Popen(
+        command(tmp_path, "--workers=1"),
+        cwd=gpu.ROOT,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # It may be ignored here.
+    )
     while "hang" not in outcomes(tmp_path):
         assert first.poll() is None
         time.sleep(0.2)
-    first.send_signal(subprocess.signal.SIGINT)
+    first.send_signal(signal.SIGINT)
     first.communicate()
     failures = {"cuda error": "failed", "crash": "crashed", "fail": "failed"}
     assert outcomes(tmp_path) == {
