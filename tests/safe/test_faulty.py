@@ -245,8 +245,11 @@ def test_the_first_derivative_of_a_singular_determinant_is_its_cofactors(create_
         assert torch.autograd.grad(slope[0], x)[0].tolist() == [24 * 24, 12, 8, 6]
 
 
+# Once a library is dropped, torch 2.11 still lists its ops, and can compile no more.
+library = torch.library.Library("gradwright_faulty", "DEF")
+
+
 def test_an_extension_op_without_an_autograd_formula_is_refused():
-    library = torch.library.Library("gradwright_faulty", "DEF")
     library.define("cube(Tensor x) -> Tensor")
     library.impl("cube", lambda x: x.detach() ** 3, "CPU")
     x = torch.ones(2, 1, requires_grad=True)

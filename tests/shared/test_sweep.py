@@ -26,7 +26,8 @@ def corrected_gradients(y, inputs):
 
 def test_each_op_in_the_table_has_a_node_in_torch():
     known = {name.rstrip("0123456789") for name in dir(torch._C._functions)}
-    assert not {name.rstrip("0123456789") for name in OPS} - known
+    added_later = {"AminmaxBackward"} if torch.__version__ < "2.13" else set()
+    assert {name.rstrip("0123456789") for name in OPS} - known <= added_later
 
 
 def claimed_order(function, point):
