@@ -36,7 +36,7 @@ variable_list vjp(const Plan& plan, const Cotangents& cotangents, bool create_gr
 }
 
 // vmap loops over an op that it cannot batch, and warns. That still beats looping over the whole
-// pass, and the caller did not ask for vmap. Unlike Python's filters, a handler is one thread's own.
+// pass, and the caller did not ask for vmap. Unlike Python's filters, a handler is per thread.
 class WithoutVmapWarning : public c10::WarningHandler {
  public:
   void process(const c10::Warning& warning) override {

@@ -136,7 +136,7 @@ class Stream:
             return False
         if not self.serves_others() or graph.retains_grads:
             return False
-        if not graph.native and (len(ownership.groups) > 1 or self.needs_linearity):
+        if not graph.native and (len(ownership.groups) > 1 or ownership.shared):
             return False  # `_rest_by_rows` could not make up for a hook that comes to light.
         between = {node for at in self._pushed for node in ownership.cuts[at].between}
         # A push comes after the pass, and would recompute a checkpoint from state that has moved.
@@ -222,10 +222,12 @@ class Stream:
         if self._shared is not None and at in self._shared[1]:
             self.sharing.add(at)
             rows = SharedRows(rows, self._shared[0], self._shared[1][at])
+        if rows is not None and self.mix is not None:
+            rows = mixed(self.mix, rows)
         if (rest := self._rest.pop(at, None)) is not None:
             rows = DenseRows(rest if rows is None else rows.dense() + rest)
         if rows is not None:
-            add(at, rows if self.mix is None else mixed(self.mix, rows))
+            add(at, rows)
 
     def _shared_part(self) -> tuple[Tensor, dict[int, Tensor]]:
         """Read the shares by a pass that ends where the shared scalars are used."""
@@ -312,7 +314,8 @@ class Stream:
         The gradients that were on their way have owners. So each objective's own pass can begin
         there, from its parts of them.
         """
-        request, (proof,), m = self.request, self.ownership.proofs, self.objectives.count
+        request, (proof,), mix = self.request, self.ownership.proofs, self.mix
+        m = self.objectives.count if mix is None else len(mix)
         below, leaves = self.structure.below(in_flight), self.ownership.candidates.leaves
         positions = [at for at, leaf in leaves.items() if leaf in below]
         others = [leaf for leaf in self._others if leaf in below]
@@ -325,7 +328,17 @@ class Stream:
             grids[node, output] = to_grid(labels, gradient.shape).to(gradient.device)
 
         def seeds(row: int, _: int) -> list[tuple[Edge, Tensor]]:
-            return [(e, g.to_dense().where(grids[e] == row, 0)[None]) for e, g in in_flight.items()]
+            parts = []
+            for edge, gradient in in_flight.items():
+                grid, whole = grids[edge], gradient.to_dense()
+                if mix is None:
+                    parts.append((edge, whole.where(grid == row, 0)[None]))
+                else:
+                    shares = mix[row].to(whole.device)[grid].where(grid != NOBODY, 0)
+                    parts.append(
+                        (edge, (whole * shares).to(whole.dtype).where(shares != 0, 0)[None])
+                    )
+            return parts
 
         ends = [*weights.leaf_edges(self.ownership, positions), *((leaf, 0) for leaf in others)]
         found = stack_chunks(row_chunks(Passes(request, ends), seeds, m, 1), m, inputs)
@@ -341,10 +354,7 @@ class Stream:
             )
             terms = [part for part in parts if part is not None]
             if (rows := self._other_rows.get(leaf)) is not None:
-                block: Rows = (
-                    DenseRows(rows) if self.mix is None else mixed(self.mix, DenseRows(rows))
-                )
-                terms.append(block.combine(row_weights))
+                terms.append(DenseRows(rows).combine(row_weights))
             found[leaf] = sum(terms[1:], terms[0]) if terms else None
         return found
 
