@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import flop_registry
 
 # How much longer a multiply-add takes in float32 or float64 than in half precision, on an H100.
 WIDE_PRODUCT = 12
@@ -58,8 +57,10 @@ def _multiply_adds(op, args, kwargs, operands, result):
     name = op.overloadpacket.__name__.rstrip("_")
     if name in _PRODUCTS:
         return result.numel() * operands["add" in name].shape[-1]
-    if name.startswith("convolution") and op.overloadpacket in flop_registry:
-        return flop_registry[op.overloadpacket](*args, **kwargs, out_val=result) // 2
+    if name == "convolution":
+        return (args[0] if args[6] else result).numel() * args[1][0].numel()
+    if name == "convolution_backward":
+        return args[1 if args[7] else 0].numel() * args[2][0].numel() * sum(args[10][:2])
     return 0
 
 

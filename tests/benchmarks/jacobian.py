@@ -294,7 +294,7 @@ def real(with_peer=False):
         job = made(getattr(real_workloads, name))
         rounds = 7 if name in ("domains", "decoder") and DEVICE == "cpu" else 21
         base, spent = interleaved({f: f(job) for f in (sgd, ours)}, rounds=rounds).values()
-        rows.append([name, 1e3 * base, spent / base, floor(job)])
+        rows.append([name, 1e3 * base, spent / base, "" if name == "lstm" else floor(job)])
         rows[-1] += [_peer(job, sgd(job))] if with_peer else []
     header = ["model", "SGD step, ms", "Gradwright", "floor", "TorchJD autojac"][: len(rows[0])]
     print_table("UPGrad step / SGD step", header, rows)

@@ -9,6 +9,7 @@ import torch
 
 from .._data.arrays import Array
 from .failure import SolveFailed
+from .iterations import bicgstab, cg, dot
 from .system import largest, some
 
 Product = Callable[[Array], Array]
@@ -164,7 +165,7 @@ class KrylovSolver:
         self.methods = [method]
         if method == "krylov":
             # Only the choice of method rests on this test, never the correctness of the result.
-            symmetric = abs(np.vdot(v, au) - np.vdot(u, av)) <= 1e3 * eps * np.linalg.norm(au)
+            symmetric = abs(dot(v, au) - dot(u, av)) <= 1e3 * eps * dot(au, au) ** 0.5
             self.methods = ["cg" if symmetric else "bicgstab", *([] if dense else ["gmres"])]
 
     def turn_dense_unless_regular(self) -> None:
@@ -274,7 +275,7 @@ class KrylovSolver:
         shape, b = (right.size, right.size), right.ravel()
         matrix = linalg.LinearOperator(shape, times(transposed), times(not transposed), dtype=float)
         inverse = self.preconditioner
-        options = {"maxiter": self.max_iterations, "rtol": self.tolerance / np.linalg.norm(b)}
+        options = {"maxiter": self.max_iterations, "rtol": self.tolerance / dot(b, b) ** 0.5}
         options["M"] = inverse = inverse.T if inverse is not None and transposed else inverse
         system = matrix, b
         if scaled:
@@ -293,7 +294,10 @@ class KrylovSolver:
             if callable(method):
                 solution = self._by_user(method, matrix, b, transposed)
             else:
-                solution, _ = getattr(linalg, method)(*system, **options)
+                iterate: Any = {"cg": cg, "bicgstab": bicgstab}.get(method) or getattr(
+                    linalg, method
+                )
+                solution, _ = iterate(*system, **options)
             rest = matrix @ solution - b
             return solution.reshape(self.shape), self._residuals(rest, b, transposed)
 
