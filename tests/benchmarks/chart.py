@@ -30,7 +30,7 @@ def main():
         axes.set(yscale="log", title=f"{title.capitalize()} of a UPGrad step, in SGD steps")
         axes.set_xticks(range(len(models)), models)
         axes.set_yticks(ticks := [1, 2, 5, 10, 20, 50, 100, 200], map(str, ticks))
-        axes.set_ylim(0.7, 300)
+        axes.set_ylim(0.7, 400)
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(DOCS / "figures" / "benchmarks.png", dpi=100)
