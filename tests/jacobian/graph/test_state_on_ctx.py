@@ -1,6 +1,5 @@
 """Backwards and hooks that change something, against a fresh forward pass for each row."""
 
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -56,15 +55,23 @@ STATEFUL = {
 
 
 def assert_like_one_backward(middle, finish=lambda losses: losses, **options):
-    model, x = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3))), torch.randn(12, 16)
-    model.scale = nn.Buffer(torch.rand(16))
+    def built():  # The stand-in device has no deep copies.
+        made = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))
+        made.scale = nn.Buffer(torch.rand(16))
+        return made
+
+    def copied():
+        (made := built()).load_state_dict(model.state_dict())
+        return made
+
+    model, x = built(), torch.randn(12, 16)
 
     def losses_of(model):
         return finish(per_sample(model[2](middle(model, model[1](model[0](x).sin())).sin())))
 
     rows = []
-    for row in range(len(losses_of(copy.deepcopy(model)))):
-        twin = copy.deepcopy(model)
+    for row in range(len(losses_of(copied()))):
+        twin = copied()
         rows.append(torch.autograd.grad(losses_of(twin)[row], list(twin.parameters())))
     matrix = as_matrix([torch.stack(column) for column in zip(*rows, strict=True)])
     weights = jacobian.aggregate_backward(losses_of(model), Ramp(), **options)
@@ -78,6 +85,7 @@ def test_each_call_of_a_backward_finds_the_same_state(kind, max_memory):
     assert_like_one_backward(STATEFUL[kind], max_memory=max_memory)
 
 
+@pytest.mark.real_device
 def test_a_hook_that_clips_below_a_mix(monkeypatch):
     def clipped(model, h):
         h.register_hook(lambda g: g.clamp(-0.01, 0.01))
