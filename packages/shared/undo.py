@@ -12,9 +12,11 @@ the function or of what it calls.
 """
 
 import functools
+import gc
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from types import CellType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -78,7 +80,9 @@ def _finish_frames(interrupt: KeyboardInterrupt) -> None:
     """Finish each `Undo` of the functions that `interrupt` has ended, from the innermost."""
     ended = [frame for frame, _ in traceback.walk_tb(interrupt.__traceback__)][1:]
     for frame in reversed(ended):
-        undos = [v for v in frame.f_locals.values() if type(v) is Undo and hasattr(v, "_steps")]
+        held = gc.get_referents(frame)  # Python 3.13.0 crashes on a cleared frame's `f_locals`.
+        held += gc.get_referents(*(cell for cell in held if type(cell) is CellType))
+        undos = [v for v in held if type(v) is Undo and hasattr(v, "_steps")]
         # Generators that were left half open close now, not when the traceback is dropped.
         with suppress(RuntimeError):  # A frame that still runs, in another thread, is left alone.
             frame.clear()

@@ -195,7 +195,13 @@ def _running_modules() -> list[nn.Module]:
     frame = inspect.currentframe()
     frame = frame and frame.f_back  # This frame's own variables would refer to it, and leak all.
     while frame is not None and frame.f_globals.get("__name__") != "torch.utils.checkpoint":
-        if modules := [x for x in frame.f_locals.values() if issubclass(type(x), nn.Module)]:
+        # Python 3.13.0 crashes on reading a variable that a comprehension and a closure share.
+        code = frame.f_code
+        shared = set(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :])
+        shared &= set(code.co_cellvars)
+        names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+        values = map(frame.f_locals.get, (name for name in names if name not in shared))
+        if modules := [x for x in values if issubclass(type(x), nn.Module)]:
             return modules
         frame = frame.f_back
     return []
