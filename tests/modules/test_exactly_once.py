@@ -66,8 +66,14 @@ def sine_of_tanh(x):
     return x.tanh().sin()
 
 
+script = getattr(torch.jit, "script", None)
+needs_script = pytest.mark.skipif(script is None, reason="this torch has no TorchScript")
+
+
 @pytest.mark.parametrize("around", [{}, {"0": rules.ScaleGradient(1)}], ids=["bare", "in a rule"])
-@pytest.mark.parametrize("hide", [in_thread, torch.jit.script], ids=["thread", "script"])
+@pytest.mark.parametrize(
+    "hide", [in_thread, pytest.param(script, marks=needs_script)], ids=["thread", "script"]
+)
 def test_a_ruled_function_out_of_sight_raises_and_another_does_not(hide, around):
     model, x = nn.Sequential(Lambda(hide(sine_of_tanh)), nn.Tanh(), nn.ELU()), torch.rand(3)
     expected = 3 * gradient(lambda x: model[1:](sine_of_tanh(x)), x)
@@ -94,6 +100,7 @@ def test_an_op_inside_another_is_no_miss_under_nested_transforms():
         assert torch.func.grad(torch.func.grad(model))(torch.tensor(1.0)).item() == 6
 
 
+@needs_script
 def test_a_scripted_module_of_a_ruled_class_is_refused():
     model = nn.Sequential(nn.Tanh(), torch.jit.script(nn.Tanh()))
     with pytest.raises(ValueError, match=r"'1'.*TorchScript"), override(model, {nn.Tanh: TRIPLE}):
