@@ -200,7 +200,7 @@ def _running_modules() -> list[nn.Module]:
         shared = set(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :])
         shared &= set(code.co_cellvars)
         names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
-        values = map(frame.f_locals.get, (name for name in names if name not in shared))
+        values: Iterable[Any] = map(frame.f_locals.get, (n for n in names if n not in shared))
         if modules := [x for x in values if issubclass(type(x), nn.Module)]:
             return modules
         frame = frame.f_back
