@@ -1,6 +1,8 @@
 """`spsolve`, against dense `torch.linalg.solve`."""
 
+import copy
 import functools
+import pickle
 import types
 import weakref
 
@@ -280,3 +282,15 @@ def test_exact_single_precision_entries_may_be_ill_conditioned():
     matrix = scipy.sparse.diags_array([-1, 2, -1], offsets=[-1, 0, 1], shape=(n, n), dtype="f4")
     b, i = torch.ones(n, requires_grad=True), torch.arange(1, n + 1, dtype=torch.float64)
     assert_close(grad(spsolve(matrix, b).sum(), b)[0], (i * (n + 1 - i) / 2).float())
+
+
+@pytest.mark.parametrize("again", [copy.deepcopy, lambda solve: pickle.loads(pickle.dumps(solve))])
+@pytest.mark.parametrize("form", [scipy.sparse.csr_array, torch.Tensor.to_sparse])
+def test_a_factored_constant_can_be_copied(again, form):
+    matrix = torch.tensor([[2.0, 1], [0, 4]], dtype=torch.float64)
+    b = torch.tensor([3.0, 4], dtype=torch.float64, requires_grad=True)
+    x = again(factorized(form(matrix)))(b)
+    assert_close(x, torch.linalg.solve(matrix, b))
+    assert_close(grad(x.sum(), b)[0], matrix.inverse().sum(0))
+    with pytest.raises(TypeError, match="would lose that derivative"):
+        again(factorized(matrix.requires_grad_().to_sparse()))

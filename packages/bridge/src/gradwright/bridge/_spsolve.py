@@ -5,6 +5,7 @@ Aᵢⱼ is -uᵢ·conj(xⱼ). Each is a solve again, so the same two rules give 
 """
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -50,6 +51,7 @@ def factorized(
     Returns:
         The function `solve(b) -> x`, for a dense `b` of shape `[n]` or `[n, k]`. x has that shape,
         and the dtype that `A` and `b` promote to; with a SciPy matrix, the precision of `b`.
+        It can be copied and pickled unless `A` requires grad.
 
     Raises:
         RuntimeError: If `A` is singular, or holds NaN or infinity.
@@ -117,7 +119,21 @@ class _Factorized:
         self._require_size(self.pattern.shape[0] if n is None else n)
         factorise = _Factorise(self.pattern, solver, self.lenient)
         (self.numbers,) = run(factorise, [self.values.detach()])
-        self.factors = factorise.factors
+        self.factors, self.options = factorise.factors, (solver, on_failure)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy factors the matrix again, since a solver's factors can seldom be pickled."""
+        if self.values.requires_grad:
+            raise TypeError(
+                "This result of `factorized` cannot be copied or pickled: its matrix requires "
+                "grad, and the copy would lose that derivative. Keep the matrix, and factor it in "
+                "`forward`."
+            )
+        matrix: Any = self.pattern.indices, self.values
+        if self.is_constant:
+            matrix = self.pattern.to_scipy(to_view(self.values))
+        solver, on_failure = self.options
+        return functools.partial(factorized, solver=solver, on_failure=on_failure), (matrix,)
 
     def _require_size(self, n: int) -> None:
         if self.pattern.shape != (n, n):
