@@ -429,12 +429,14 @@ class Clipping(nn.Module):
 
 @pytest.mark.parametrize("job", [2], indirect=True)
 @pytest.mark.parametrize("by_norms", [False, True])
-@pytest.mark.parametrize("sizes", [[3, 4], [1, 1]])
+@pytest.mark.parametrize(("sizes", "mixes"), [([3, 4], False), ([1, 1], False), ([3, 4], True)])
 @on_every_rank
-def test_a_hook_that_clips_sees_each_row_as_it_is(job, by_norms, sizes):
-    model, data = nn.Sequential(nn.Linear(4, 6), Clipping(), nn.Linear(6, 3)), batches(sizes)
-    aggregator = ClippedMean(0.5) if by_norms else UPGrad()
-    expected = aggregator(whole_jacobian(copy.deepcopy(model), data, "sharded"))
+def test_a_hook_that_clips_sees_each_row_as_it_is(job, by_norms, sizes, mixes):
+    middle = nn.BatchNorm1d(6) if mixes else nn.Identity()  # With it no factors are tried.
+    model = nn.Sequential(nn.Linear(4, 6), Clipping(), middle, nn.Linear(6, 3))
+    aggregator, data = ClippedMean(0.5) if by_norms else UPGrad(), batches(sizes)
+    matrices = [whole_jacobian(copy.deepcopy(model), [own], "sharded") for own in data]
+    expected = aggregator(torch.cat(matrices))
     params = shard(model, [model[0]])
     aggregate_backward(losses_of(model, data[job.rank], "sharded"), aggregator, **world("sharded"))
     assert_near(whole(param.grad for param in params), expected, 1e-9)

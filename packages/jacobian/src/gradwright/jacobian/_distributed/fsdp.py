@@ -7,7 +7,8 @@ Where the factors serve on every rank, a first pass reads each layer's rows whil
 gathered, trades them and drops them. A second, ordinary pass applies the weights. Otherwise:
 
 - For norms of sharded rows: in pass j each rank differentiates its j-th objective, and measures
-  each layer's gradients and drops them before they are averaged. A last pass applies the weights.
+  each layer's gradients and drops them before they are averaged. As many passes again apply the
+  weights, since nothing has shown that hooks and custom backwards are linear.
 - For all else: a pass for each objective gives this rank's columns of its row.
 """
 
@@ -102,7 +103,6 @@ class Shards:
         # While a pass measures rows: what takes the gradients, and what to do before each layer.
         self._take: Callable[[dict[int, Rows]], object] | None = None
         self._at_each_layer: Callable[[], object] | None = None
-        self._is_refuted = False  # by a hook or a Function, which a weighted pass would meet too
         self._factor = 1.0  # for this rank's gradients, before they are averaged
         self._held = [group for group in model.groups if model.is_gathered(group)]
 
@@ -135,16 +135,14 @@ class Shards:
             with ranks.together():
                 self._gather_on_demand()
                 products = Products(ranks, aggregator, self.gathered[0].device)
-            update = None
-            if self._by_factors(objectives, method, products) or self._by_norms(
-                objectives, products
-            ):
+            update, is_linear = None, self._by_factors(objectives, method, products)
+            if is_linear or self._by_norms(objectives, products):
                 update = Update([], *products.weigh(scale))
             # A weighted pass cannot leave out a row that is not finite.
             if update is None or (discards_rows(aggregator) and not _is_finite(update.gramian)):
                 update, reached = self._by_rows(objectives, aggregator, scale, combine)
             elif combine:
-                update, reached = self._weighted(objectives, update, may_free)
+                update, reached = self._weighted(objectives, update, is_linear, may_free)
             if not combine:  # The trainer's pass is still to come.
                 with ranks.together():
                     self._gather_held()
@@ -212,9 +210,7 @@ class Shards:
                         stream.run(lambda at, rows: add({at: rows}))
                     except RefutedError as error:
                         strays.append(error)
-        is_refuted = any(isinstance(stray, RefutedError) for stray in strays)
-        has_strays, self._is_refuted = ranks.any([bool(strays), is_refuted])
-        if has_strays:
+        if ranks.any([bool(strays)])[0]:
             products.clear()
             return False
         if not products.rows_stay:
@@ -224,7 +220,7 @@ class Shards:
     def _by_norms(self, objectives: Objectives, products: Products) -> bool:
         """Add the norms of sharded rows to `products`, a row of each rank in each pass."""
         ranks, holding = self._ranks, self._ranks.holding
-        if not products.rows_stay or self._is_refuted:
+        if not products.rows_stay:
             return False
 
         def take(row: int, blocks: dict[int, Rows]) -> None:
@@ -232,33 +228,46 @@ class Shards:
                 one = holding._replace(places=holding.places[row : row + 1])
                 products.add(Jacobian(1, self.gathered, blocks), one)
 
-        for row in range(max(len(each.places) for each in ranks.layout.holdings)):
+        for row, alone in enumerate(self._each_row_alone(objectives)):
             with Undo() as undo, ranks.together():
                 undo.set(self, "_take", functools.partial(take, row))
-                self._pass(
-                    objectives, (torch.arange(objectives.count, device="cpu") == row).double()
-                )
+                self._pass(objectives, alone)
         return True
 
+    def _each_row_alone(self, objectives: Objectives) -> Tensor:
+        """Return the objectives' weights in each pass, as many as the rank with most rows needs."""
+        most = max(len(each.places) for each in self._ranks.layout.holdings)
+        return torch.eye(most, objectives.count, dtype=torch.float64, device="cpu")
+
     def _weighted(
-        self, objectives: Objectives, update: Update, free: bool
+        self, objectives: Objectives, update: Update, is_linear: bool, free: bool
     ) -> tuple[Update, set[int]]:
-        """Take the update from an ordinary pass. Also return the inputs that it has reached."""
+        """Take the update from ordinary passes. Also return the inputs that they have reached."""
         ranks, count = self._ranks, len(self.parameters)
         assert update.weights is not None
-        with Undo() as undo, ranks.together():
-            weights, factor = ranks.holding.weights(update.weights) * ranks.size, 1.0
-            if objectives.count == 1:  # Nothing has shown that this backward is linear.
-                weights, factor = torch.ones_like(weights), float(weights)
-            undo.set(self, "_factor", factor)
-            found = self._pass(objectives, weights, last=True, free=free)
+        with ranks.together():
+            weights = (ranks.holding.weights(update.weights) * ranks.size).to("cpu", torch.float64)
+        # A row that has its own pass is weighted after it, so the user's code sees it as it is.
+        if not is_linear:
+            passes = [(row, float(row @ weights)) for row in self._each_row_alone(objectives)]
+        elif objectives.count == 1:
+            passes = [(torch.ones_like(weights), float(weights))]
+        else:
+            passes = [(weights, 1.0)]
+        found: dict[int, Tensor] = {}
+        for number, (seed, factor) in enumerate(passes, 1):
+            with Undo() as undo, ranks.together():
+                undo.set(self, "_factor", factor)
+                last = number == len(passes)
+                for at, part in self._pass(objectives, seed, last=last, free=free and last).items():
+                    term = part if at < count else factor * part
+                    found[at] = found[at].add_(term) if at in found else term
+        with ranks.together():
             shards = enumerate(self._locals())
             gradients = [found[at] if at in found else torch.zeros_like(x) for at, x in shards]
-        leaves = self._request.others
-        others = [(leaves[at - count], factor * g) for at, g in found.items() if at >= count]
-        return update._replace(gradients=gradients, others=others), set(found).intersection(
-            range(count)
-        )
+        others = [(self._request.others[at - count], g) for at, g in found.items() if at >= count]
+        reached = set(found).intersection(range(count))
+        return update._replace(gradients=gradients, others=others), reached
 
     def _by_rows(
         self, objectives: Objectives, aggregator: AnyAggregator, scale: float, combine: bool
