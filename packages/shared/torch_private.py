@@ -432,6 +432,15 @@ def in_recomputation() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def recomputes_with_new_draws() -> bool:
+    """Whether the running code is being recomputed by a checkpoint without `preserve_rng_state`."""
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None and frame.f_code.co_name != "_engine_run_backward":
+        if frame.f_code.co_name == "recompute_fn" and "preserve_rng_state" in frame.f_locals:
+            return not frame.f_locals["preserve_rng_state"]
+    return False
+
+
 def buffers_by_name(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The dict that an assignment to one of the module's buffers changes."""
     return module._buffers

@@ -1,5 +1,6 @@
 """A step recomputes a checkpoint several times, where `.backward()` does so once."""
 
+import contextlib
 import copy
 import functools
 
@@ -11,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from gradwright import jacobian
 from gradwright.jacobian._compute import budget
+from gradwright.jacobian.aggregation import Mean
 from tests.jacobian.reference import (
     FAST,
     Ramp,
@@ -72,3 +74,30 @@ def test_a_selective_checkpoint_serves_every_pass_and_then_the_users():
     )
     assert assert_exact(losses, params, expected=expected) <= FAST
     assert_close(torch.autograd.grad(losses.sum(), params), [rows.sum(0) for rows in expected])
+
+
+@pytest.mark.parametrize("method", ["auto", "loop"])
+@pytest.mark.parametrize("preserves", [True, False])
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_checkpoint_must_draw_the_numbers_that_it_drew_at_first(method, preserves, rate):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(rate), nn.Linear(4, 2)).double()
+    x, params = torch.randn(6, 4).double(), list(model.parameters())
+    with torch.random.fork_rng([]):
+        expected = loop_rows(per_sample(model[2](model[1](model[0](x).sin()).sin())), params)
+    losses = losses_of(model, x, preserve_rng_state=preserves)
+    if preserves or not rate:
+        jacobian.aggregate_backward(losses, Mean(), method=method)
+        assert_close([param.grad for param in params], [rows.mean(0) for rows in expected])
+    else:
+        with pytest.raises(RuntimeError, match="preserve_rng_state=False drew random numbers"):
+            jacobian.aggregate_backward(losses, Mean(), method=method)
+        assert all(param.grad is None for param in params)
+
+
+def test_a_checkpoint_that_can_be_recomputed_only_once_is_named():
+    def contexts():
+        return contextlib.nullcontext(), contextlib.contextmanager(lambda: (yield))()
+
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    with pytest.raises(RuntimeError, match="contexts that can be used again"):
+        jacobian.gramian(losses_of(model, torch.randn(6, 4), context_fn=contexts), method="loop")

@@ -74,6 +74,14 @@ def differentiating(request: Request) -> Iterator[None]:
                 "cannot be differentiated once for each objective. Set "
                 "`torch._functorch.config.donated_buffer = False` before its first call."
             ) from error
+        except AttributeError as error:
+            if str(error) != "args" and "_GeneratorContextManager" not in str(error):
+                raise
+            raise RuntimeError(
+                "A context made by `contextlib.contextmanager` was entered a second time, as that "
+                "of a checkpoint is in each backward pass. Turn off the checkpoint's `debug`, or "
+                "have its `context_fn` return contexts that can be used again."
+            ) from error
 
 
 class Passes:

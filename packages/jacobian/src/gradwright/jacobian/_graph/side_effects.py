@@ -35,7 +35,7 @@ class SideEffects(TorchFunctionMode):
     bypasses the graph, so it is an error if it is for a tensor that `wanted` accepts. With `rewind`
     it also puts back the buffers that a checkpoint changes as it runs its region again, and with
     `refill` the results that a selective one uses up. The leaves whose ids are `managed` are left
-    alone.
+    alone. A checkpoint that draws other random numbers than it did at first is an error.
     """
 
     def __init__(
@@ -56,6 +56,7 @@ class SideEffects(TorchFunctionMode):
         self._buffers: dict[int, _Copy] = {}
         self._bound: dict[int, tuple[nn.Module, dict[str, Tensor]]] = {}
         self._refills: dict[int, Callable[[], object]] = {}
+        self._random_state: list[Tensor] = []  # from before a checkpoint that does not restore it
         self._culprit = "a hook"
         self.running: str | None = None  # the name of a node that must not communicate
         undo.later(self._put_back)
@@ -89,9 +90,11 @@ class SideEffects(TorchFunctionMode):
             self._set_aside(Graph(starts).leaves())
         elif getattr(func, "__self__", None) is Tensor.grad and args[0].is_leaf:
             self._set_aside(args[:1])
-        elif self._rewind and private.in_recomputation():
-            buffers = self._running_buffers()
-            if _may_write(func, kwargs):
+        elif private.in_recomputation():
+            if not self._random_state and private.recomputes_with_new_draws():
+                self._random_state = _random_state()
+            buffers = self._running_buffers() if self._rewind else []
+            if self._rewind and _may_write(func, kwargs):
                 for tensor in filter(_can_copy, args[NORMS[func]] if func in NORMS else buffers):
                     if id(tensor) not in self._buffers:
                         self._buffers[id(tensor)] = _Copy(tensor)
@@ -147,7 +150,15 @@ class SideEffects(TorchFunctionMode):
         # Ctrl-C may have struck while this mode was set aside.
         private.set_function_modes([mode for mode in private.function_modes() if mode is not self])
         written = self._put_back()
-        if error[0] is None and (leaf := next(filter(self._wanted, written), None)) is not None:
+        if error[0] is not None:
+            return
+        if self._random_state and not all(map(torch.equal, self._random_state, _random_state())):
+            raise RuntimeError(
+                "A checkpoint with preserve_rng_state=False drew random numbers, as dropout does, "
+                "so its backward pass is not that of the forward pass that ran. Leave "
+                "`preserve_rng_state` on."
+            )
+        if (leaf := next(filter(self._wanted, written), None)) is not None:
             raise RuntimeError(
                 f"{self._culprit} writes the .grad of a tensor of shape {tuple(leaf.shape)} by "
                 "itself, as reversible layers do, so autograd cannot tell what each objective adds "
@@ -182,6 +193,11 @@ class Peeking:
         if self._checkpoint is not None:
             private.drop_recomputed(self._checkpoint, self._id)
         self._checkpoint, self._id = None, object()
+
+
+def _random_state() -> list[Tensor]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    return [torch.get_rng_state(), *on_gpus]
 
 
 def _may_write(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
