@@ -412,18 +412,33 @@ def enclosing_checkpoints() -> Iterator[tuple[Any, str, bool]]:
 def enclosing_functions(up_to: object = None) -> Iterator[Any]:
     """The custom Functions whose forward is running, checkpoints aside, from the innermost.
 
-    For each its node, or its class if forward takes no `ctx`. The search ends at the code `up_to`.
+    For each its node, or its `forward_code` if forward takes no `ctx`. The search ends at the code
+    `up_to`. It goes by the frames of `forward`, since `apply` has none where it is written in C.
     """
-    apply = vars(torch.autograd.Function)["apply"].__func__.__code__
-    called: Any = sys._getframe()
-    while (frame := called.f_back) is not None and frame.f_code is not up_to:
-        if frame.f_code.co_name == "_engine_run_backward":
+    frame: Any = sys._getframe()
+    while (frame := frame.f_back) is not None and (code := frame.f_code) is not up_to:
+        if code.co_name == "_engine_run_backward":
             return
-        if frame.f_code is apply and called.f_globals is not vars(torch.utils.checkpoint):
-            values = [v[0] if type(v) is tuple and v else v for v in called.f_locals.values()]
-            nodes = (v for v in values if isinstance(v, torch.autograd.function.BackwardCFunction))
-            yield next(nodes, frame.f_locals["cls"])
-        called = frame
+        if _is_forward_code(code) and frame.f_globals is not vars(torch.utils.checkpoint):
+            # Only the first argument: Python 3.13.0 can crash on reading other variables.
+            has_arguments = code.co_argcount or code.co_flags & inspect.CO_VARARGS
+            at = 0 if code.co_argcount else code.co_kwonlyargcount
+            first = frame.f_locals.get(code.co_varnames[at]) if has_arguments else None
+            first = first[0] if type(first) is tuple and first else first
+            yield first if isinstance(first, torch.autograd.function.BackwardCFunction) else code
+
+
+def forward_code(function: Any) -> object:
+    """The code of a custom Function's forward, beneath its decorators."""
+    return getattr(inspect.unwrap(function.forward), "__code__", None)
+
+
+@lru_cache(maxsize=4096)
+def _is_forward_code(code: types.CodeType) -> bool:
+    functions = torch.autograd.Function.__subclasses__()
+    for function in functions:
+        functions += function.__subclasses__()
+    return code in map(forward_code, functions)
 
 
 def in_recomputation() -> bool:

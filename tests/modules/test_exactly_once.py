@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from gradwright.modules import override, rules
+from gradwright.modules import attach, override, rules
 from tests.modules.layers import Lambda, gradient
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -44,6 +45,76 @@ def test_a_stored_forward_is_refused(store):
     model.run = store(model[0].forward)
     with pytest.raises(ValueError, match="'run' of `model`"), override(model, {nn.Tanh: TRIPLE}):
         pass
+    with pytest.raises(ValueError, match=r"'Sequential\.run' of a model"):
+        attach(model[0], rules.ScaleGradient(3))
+    assert gradient(model, torch.zeros(1)).item() == 1
+
+
+def test_a_forward_that_no_model_holds_or_that_is_stored_later_is_not_refused():
+    model, x = nn.Sequential(nn.Tanh()), torch.zeros(1)
+    plain = model[0].forward
+    attach(model[0], rules.ScaleGradient(3))
+    model.run = model[0].forward
+    assert [gradient(f, x).item() for f in (plain, model, model.run)] == [1, 3, 3]
+
+
+KERNELS = {
+    "foreach": (torch.tanh, lambda x: torch._foreach_tanh([x, x])[0]),
+    "foreach in place": (torch.mul, lambda x: (torch._foreach_mul_([y := x + 0], 2), y)[1]),
+    "foreach clamp": (torch.clamp, lambda x: torch._foreach_clamp_min([x], 0)[0]),
+    "layer norm": (F.layer_norm, lambda x: torch.native_layer_norm(x, [3], None, None, 0.1)[0]),
+    "batch norm": (
+        F.batch_norm,
+        lambda x: torch._native_batch_norm_legit(x, None, None, True, 0.1, 0.1)[0],
+    ),
+    "dropout": (F.dropout, lambda x: torch.ops.aten.native_dropout.default(x, 0.0, True)[0]),
+    "convolution": (
+        F.conv1d,
+        lambda x: torch.convolution(x, x, None, [1], [0], [1], False, [0], 1),
+    ),
+    "attention": (
+        F.scaled_dot_product_attention,
+        lambda x: torch._scaled_dot_product_attention_math(x, x, x)[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_of_a_ruled_function_raises_where_it_is_differentiated(name):
+    (key, kernel), x = KERNELS[name], torch.randn(2, 2, 3)
+    model = Lambda(lambda x: kernel(x).sin())
+    value, true = model(x), gradient(model, x)
+    with override(model, {(key, torch.sin): TRIPLE}):
+        assert_close(model(x), value)
+        with pytest.raises(RuntimeError, match="a key of its own"):
+            gradient(model, x)
+    with override(model, {torch.sin: TRIPLE}):
+        assert_close(gradient(model, x), 3 * true)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda model, x: torch.func.grad(model)(x),
+        lambda model, x: torch.func.jvp(model, (x,), (x,)),
+        lambda model, x: model(
+            x.requires_grad_(), partial(checkpoint, use_reentrant=True)
+        ).backward(),
+    ],
+)
+def test_a_kernel_raises_under_transforms_and_in_a_checkpoint(derive):
+    model = Lambda(lambda x, run=lambda f, x: f(x): run(KERNELS["foreach"][1], x))
+    with (
+        pytest.raises(RuntimeError, match="`_foreach_tanh`"),
+        override(model, {torch.tanh: TRIPLE}),
+    ):
+        derive(model, torch.zeros(()))
+
+
+def test_a_kernel_takes_a_key_of_its_own():
+    model = Lambda(lambda x: torch._foreach_tanh([x])[0] + x.tanh())
+    with override(model, {(torch.tanh, torch._foreach_tanh): TRIPLE}):
+        assert gradient(model, torch.zeros(1)).item() == 6
 
 
 def test_a_compiled_child_is_no_stored_forward():
@@ -137,7 +208,16 @@ class RecomputedWithoutContext(Recomputed):
         ctx.block, ctx.x = inputs[0], inputs[1].detach()
 
 
-@pytest.mark.parametrize("outer", [Recomputed, RecomputedWithoutContext])
+class RecomputedUnderDecorator(Recomputed):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(*args):
+        ctx, block, x = args
+        ctx.block, ctx.x = block, x.detach()
+        return block(x)
+
+
+@pytest.mark.parametrize("outer", [Recomputed, RecomputedWithoutContext, RecomputedUnderDecorator])
 def test_a_rule_on_a_function_holds_in_a_checkpoint_of_the_models_own(outer):
     def block(x):
         return Recomputed.apply(torch.tanh, x.tanh())

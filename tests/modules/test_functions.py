@@ -39,7 +39,10 @@ SPELLINGS = {
     Tensor.pow: [lambda x: x**2, lambda x: 2**x, lambda x: operator.ipow(x, 2)],
     torch.mul: [lambda x: 2 * x, lambda x: x * x, lambda x: operator.imul(x, 2)],
     torch.matmul: [lambda x: x @ x, lambda x: x.matmul(x), lambda x: torch.linalg.matmul(x, x)],
-    F.softmax: [nn.Softmax(0), lambda x: x.softmax(0), lambda x: torch.special.softmax(x, 0)],
+    F.softmax: [
+        *(nn.Softmax(0), lambda x: x.softmax(0), lambda x: torch.special.softmax(x, 0)),
+        *(lambda x: torch._softmax(x, 0, False), lambda x: torch._safe_softmax(x, 0)),
+    ],
     torch.clamp: [lambda x: x.clip(-1, 1), lambda x: x.clamp_(min=0), lambda x: x.clamp_max_(0)],
     torch.clamp_min: [lambda x: x.clamp(0), lambda x: x.clip_(min=0, max=None)],
     F.relu6: [nn.ReLU6(), nn.ReLU6(inplace=True), lambda x: F.hardtanh_(x, 0, 6)],

@@ -68,7 +68,7 @@ def override(model: nn.Module, rules: Mapping[Any, Any]) -> Iterator[dict[Any, B
         ops_of_key.update({module: ops for _, module in matches})
         if not matches and not (isinstance(rule, BackwardModule) and rule._optional):
             awaited.append(ops)
-    refuse_stored_forwards(modules, on_modules)
+    refuse_stored_forwards(modules, on_modules, "`model`")
 
     undo, start = Undo(), next_sequence_number()
     try:

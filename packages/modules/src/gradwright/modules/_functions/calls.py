@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from .._runtime.scopes import Scope, active_scopes, suspended, within
 from .._shared import nests
 from .._shared.torch_private import (
     enclosing_functions,
+    forward_code,
     function_of,
+    has_tangent,
     in_function_forward,
     inline_or_eager,
     maybe_checkpointed,
@@ -41,8 +44,8 @@ class _Current(threading.local):
 class _ModelCall:
     def __init__(self) -> None:
         self.copies, self.seen = Copies(), Seen()
-        # The Functions without a `ctx` whose forward called a ruled op, each with the scope.
-        self.functions: set[tuple[type, Scope]] = set()
+        # The code of each Function without a `ctx` that called a ruled op, with the scope.
+        self.functions: set[tuple[object, Scope]] = set()
 
 
 _current = _Current()
@@ -126,7 +129,8 @@ class FunctionRules(Wrapper):
             call.copies.check(result)
         nodes = graph_of_call(result, inputs, scope.order)
         for node in nodes if call.functions else ():
-            if (function_of(node), scope) in call.functions:
+            function = function_of(node)
+            if function is not None and (forward_code(function), scope) in call.functions:
                 restore_in_backward(node, scope)
         if scope.guide is None:
             refuse_unseen(nodes, scope.rules, call.seen, self._module, inputs, start)
@@ -186,6 +190,24 @@ class _RuledScope(Scope):
             if not (is_ruled or any(op in scope.rules for scope in others)):
                 return within([*others, self], body_of(func), *args, **kwargs)
             self.matched.add(UNSEARCHED)
+        elif spelling.kernel_of:
+            return self._call_kernel(func, spelling, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _call_kernel(self, func: Any, spelling: Spelling, args: Any, kwargs: Any) -> Any:
+        """Refuse a ruled op's kernel, which has other arguments or results than the op."""
+        for op in filter(self.rules.__contains__, spelling.kernel_of):
+            # The optional rules are those of a mapping, which checks the graph for itself.
+            if self.rules[op]._optional or any(rule is self.rules[op] for rule in suspended.rules):
+                continue
+            if within((), _is_differentiated, (args, kwargs)):
+                raise RuntimeError(
+                    f"the rule on the function `{op}` cannot reach `{func.__name__}`, which "
+                    "computes that op with other arguments or results; call the plain function, "
+                    f"or give `{func.__name__}` a key of its own"
+                )
+            if maybe_checkpointed():  # Only the second run may record a graph.
+                self._note_recomputations(_current.model_call)
         return func(*args, **kwargs)
 
     def _apply(self, func: Any, spelling: Spelling, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -214,10 +236,15 @@ class _RuledScope(Scope):
         for found in (
             enclosing_functions(FunctionRules._call.__code__) if in_function_forward() else ()
         ):
-            if not isinstance(found, type):
+            if not isinstance(found, CodeType):
                 restore_in_backward(found, self)
             elif call is not None:
                 call.functions.add((found, self))
+
+
+def _is_differentiated(value: Any) -> bool:
+    has_graph = torch.is_grad_enabled() and bool(nodes_of(value))
+    return has_graph or any(map(has_tangent, filter(differentiable, nests.leaves(value))))
 
 
 def _swapped(function: Any, first: Any, second: Any, /, *args: Any, **kwargs: Any) -> Any:

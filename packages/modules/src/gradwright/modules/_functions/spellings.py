@@ -1,6 +1,7 @@
 """The many ways to write one torch op: `torch.add`, `Tensor.add`, `Tensor.add_`, `+`, `+=`."""
 
 import inspect
+import re
 from collections.abc import Callable
 from functools import cache, lru_cache
 from types import FunctionType
@@ -39,6 +40,7 @@ _SYNONYMS = {
     "orgqr": "linalg_householder_product",
     "psi": "digamma",
     "row_stack": "vstack",
+    "safe_softmax": "softmax",
     "swapaxes": "transpose",
     "swapdims": "transpose",
     **{f"linalg_{name}": name for name in ("det", "matmul", "matrix_exp", "matrix_power")},
@@ -47,6 +49,22 @@ _SYNONYMS = {
 _RESPELLED = {
     *("relu6", "hardtanh", "square", "pow", "clamp", "clamp_min", "clamp_max"),
     *("max", "min", "maximum", "minimum"),
+}
+# What torch adds to an op's name for a *kernel* of it: a function that computes the op with other
+# arguments or results, as `_foreach_add` and `native_layer_norm` do.
+_KERNEL_AFFIXES = re.compile(
+    "^(foreach|native|fused|unsafe|cudnn|miopen|mkldnn|mps|slow|thnn)_"
+    "|_(legit.*|impl_index|(with|no)_update.*|kernel|ex)$"
+)
+# The kernels that have another name than their ops, by how that name starts.
+_KERNELS = {
+    "conv": tuple(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)),
+    "scaled_dot_product": ("scaled_dot_product_attention",),
+    "clamp": ("clamp",),
+    "maximum": ("max",),
+    "minimum": ("min",),
+    "norm": ("linalg_norm", "linalg_vector_norm"),
+    "pow": ("square",),
 }
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
 _SWAPPED = (torch.Tensor.where, torch.Tensor.polygamma, torch.embedding)
@@ -64,6 +82,7 @@ class Spelling(NamedTuple):
     inplace: bool
     swapped: bool  # whether the first two operands arrive in the other order, as in `__rsub__`
     in_python: bool  # whether it is a Python function of `nn.functional`, which calls other ops
+    kernel_of: tuple[str, ...]  # the ops of which it is a kernel
 
 
 @lru_cache(maxsize=4096)
@@ -74,7 +93,16 @@ def spelling_of(function: Any) -> Spelling:
     prefix = bare[0] if is_operator and bare[1:] in _OPERATORS and bare[0] in "ir" else ""
     inplace = prefix == "i" or (name.endswith("_") and not is_operator)
     swapped = prefix == "r" or any(function is other for other in _SWAPPED)
-    return Spelling(_op(bare[len(prefix) :]), inplace, swapped, _is_functional(function))
+    op = _op(bare[len(prefix) :])
+    return Spelling(op, inplace, swapped, _is_functional(function), _kernel_of(op))
+
+
+def _kernel_of(op: str) -> tuple[str, ...]:
+    plain = _KERNEL_AFFIXES.sub("", op)
+    if plain == op and not op.startswith(("convolution", "scaled_dot_product")):
+        return ()
+    others = [ops for start, ops in _KERNELS.items() if plain.startswith(start)]
+    return (_op(plain), *(others[0] if others else ()))
 
 
 def _op(name: str) -> str:

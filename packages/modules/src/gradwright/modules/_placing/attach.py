@@ -12,6 +12,7 @@ from .._runtime.views import bound_to
 from .._shared.undo import Undo, interruptible
 from .attention import is_never_called
 from .binding import Rule, bind, instance_for
+from .bypass import refuse_stored_forward_anywhere
 from .wrapper import Wrapper
 
 
@@ -71,9 +72,12 @@ def attach(module: nn.Module, rule: Rule) -> Attachment:
         A handle, whose `remove()` leaves the module as it was.
 
     Raises:
-        ValueError: For the `out_proj` of an `nn.MultiheadAttention`, which needs `override`.
+        ValueError: For the `out_proj` of an `nn.MultiheadAttention`, which needs `override`, and
+            for a module whose bound `forward` another module has stored.
     """
     refuse_out_proj(module)
+    if isinstance(module, nn.Module):
+        refuse_stored_forward_anywhere(module)
     undo = Undo()
     try:
         return install(module, rule, undo)

@@ -1,5 +1,7 @@
 """Refuse a model that can do a ruled module's work without calling the module."""
 
+import gc
+import sys
 import threading
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -29,7 +31,7 @@ Named = list[tuple[str, nn.Module]]
 _DEPTH = 3  # of the containers, objects and closures in which a method is looked for
 
 
-def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module]) -> None:
+def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module], owner: str) -> None:
     """A bound `forward` that was taken before the rule came runs without it."""
     seen: set[int] = set()  # objects, such as a configuration that every layer holds
     for name, holder in modules if ruled else ():
@@ -40,10 +42,32 @@ def refuse_stored_forwards(modules: Named, ruled: Collection[nn.Module]) -> None
                 is_ruled = layer is not holder and isinstance(layer, nn.Module) and layer in ruled
                 if is_ruled and method.__func__ is getattr(type(layer), "forward", None):
                     raise ValueError(
-                        f"{f'{name}.{attribute}'.lstrip('.')!r} of `model` holds a reference "
+                        f"{f'{name}.{attribute}'.lstrip('.')!r} of {owner} holds a reference "
                         f"to the `forward` of a `{type(layer).__name__}`, which would run "
                         "without its rule; store the module itself, and call that"
                     )
+
+
+def refuse_stored_forward_anywhere(layer: nn.Module) -> None:
+    """The same for `attach`, which knows no model, and so looks at all modules that exist.
+
+    That takes a pass over the heap, which a count of references mostly spares: a bound method
+    refers to its function, so none exists while `forward` has no more than an unused method has.
+    """
+    if _references_to_forward(type(layer)) <= _references_to_forward(_Unused):
+        return
+    methods = [found for found in gc.get_referrers(layer) if type(found) is MethodType]
+    if any(method.__func__ is type(layer).forward for method in methods):
+        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+        refuse_stored_forwards([(type(m).__name__, m) for m in modules], [layer], "a model")
+
+
+class _Unused:
+    def forward(self) -> None: ...
+
+
+def _references_to_forward(kind: Any) -> int:
+    return sys.getrefcount(kind.forward)
 
 
 def _methods_in(value: Any, depth: int, seen: set[int]) -> Iterator[MethodType]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import CodeType
 from typing import Any, Protocol
 
 from .._shared.torch_private import enclosing_checkpoints, enclosing_functions, in_function_forward
@@ -40,7 +41,7 @@ def _require(removable: Removable, *_: object) -> None:
 def note_call(removable: Removable) -> None:
     """Tell the checkpoints around this call that they cannot do without `removable`."""
     for node in enclosing_functions() if in_function_forward() else ():
-        if not isinstance(node, type):  # any Function that calls a layer may be a checkpoint
+        if not isinstance(node, CodeType):  # any Function that calls a layer may be a checkpoint
             node.register_prehook(partial(_require, removable))
     for holder, name, recomputing in enclosing_checkpoints():
         if not recomputing:

@@ -20,7 +20,6 @@ Self = TypeVar("Self", bound="_WeightedLRP")
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_LINEAR = tuple(kind.forward for kind in (nn.Linear, *CONVOLUTIONS))
 
 
 class _WeightedLRP(BackwardModule):
@@ -80,7 +79,7 @@ class _WeightedLRP(BackwardModule):
     def _check_linear(self, x: Tensor, weight: Tensor) -> None:
         """A forward pass of the user's own may standardise the weight, or add an activation."""
         kind: Any = type(self.layer)
-        if kind.forward in _LINEAR:
+        if kind.forward in [plain.forward for plain in (nn.Linear, *CONVOLUTIONS)]:
             return
         if torch.compiler.is_dynamo_compiling():  # Dynamo answers by running the layer eagerly
             raise RuntimeError("torch.compile cannot check the layer; pass fullgraph=False")
