@@ -1,4 +1,4 @@
-"""The table in docs/modules.md: where a rule holds, and where torch would drop it."""
+"""As docs/modules.md says: where a rule holds, and where torch would drop it."""
 
 from pathlib import Path
 
