@@ -1,11 +1,13 @@
 """Custom backwards and hooks that compute off the graph are refused, and honest ones are not."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import Variable
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -349,3 +351,76 @@ def test_a_gradient_that_is_taken_under_no_grad_is_guarded_too(x):
         (slope,) = safe.grad(y, x)
     with pytest.raises(RuntimeError, match="no second derivative"):
         slope.sum().backward()
+
+
+def in_thread(function):
+    def call(*args):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *args).result()
+
+    return call
+
+
+def scripted(expression):
+    if not hasattr(torch.jit, "CompilationUnit"):
+        pytest.skip("this torch has no TorchScript")
+    return torch.jit.CompilationUnit(f"def backward(g, x):\n    return {expression}\n").backward
+
+
+def out_of_sight(where, expression):
+    """A backward `(g, x, kept)` whose torch calls no mode sees."""
+    if where == "script":
+        backward = scripted(expression)
+    else:
+        backward = in_thread(lambda g, x: eval(expression, {"g": g, "x": x}))
+    return lambda g, x, _: backward(g, x)
+
+
+def assert_only_first_derivative(y, x):
+    first = safe.derivative(y, x)
+    assert_close(first, 3 * x * x)
+    for second in SECOND[:3]:
+        with pytest.raises(RuntimeError, match="`Custom` has no second derivative"):
+            second(y, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("where", ["thread", "script"])
+def test_a_backward_out_of_sight_is_refused_only_if_it_cuts_its_graph(where, dtype):
+    x = torch.linspace(-2, 2, 101, dtype=dtype, requires_grad=True)
+    for cut in ("3 * g * x.detach() ** 2", "3 * g * x * x.detach()", "3 * g.detach() * x * x"):
+        assert_only_first_derivative(cube(out_of_sight(where, cut))(x), x)
+    stored = cube(out_of_sight(where, "g * x"), save=lambda x: [3 * x * x])
+    assert_only_first_derivative(stored(x), x)
+    smooth = cube(out_of_sight(where, "3 * g * x * x"))
+    kinked = custom(torch.relu, out_of_sight(where, "g * (x.detach() > 0).to(g.dtype)"))
+    for second in SECOND[:3]:
+        assert_close(second(smooth(x), x), 6 * x)
+        assert_close(second(kinked(x) ** 3, x), 6 * x.relu())
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda g, x, _: 3 * g * Variable(x) ** 2,
+        lambda g, x, _: g * Variable(3 * x * x),
+        lambda g, x, _: Variable(3 * g * x * x, requires_grad=True),
+        lambda g, x, _: 3 * g * Variable(x, requires_grad=True) ** 2,
+        lambda g, x, _: g * in_thread(lambda: 3 * x.detach() ** 2)(),
+    ],
+)
+def test_a_factor_that_was_cut_out_of_sight_is_refused(x, backward):
+    assert_only_first_derivative(cube(backward)(x), x)
+    with pytest.raises(RuntimeError, match="`Custom` has no second derivative"):
+        safe.forward_laplacian(cube(backward), x[:, None])
+
+
+def test_a_backward_with_a_constant_of_its_own_is_not_run_again(x):
+    calls, three = [], torch.tensor(3.0)
+
+    def backward(g, x, _):
+        calls.append(1)
+        return three * g * x * x
+
+    assert_close(by_grad(cube(backward)(x), x), 6 * x)
+    assert len(calls) == 1

@@ -21,6 +21,7 @@ from .._shared.nests import leaves
 from .._shared.ops.formulas import Gradients
 from .._shared.undo import Undo
 from .stored import Stored, is_inexact, is_tracked
+from .unseen import lacks_terms
 
 _LEAVE_TORCH = {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "__dlpack__"}
 _LOCALLY_CONSTANT = {
@@ -68,6 +69,7 @@ class _Mark(IntFlag):
     # The same two, by way of another Function, whose own backward may account for them.
     HANDED_CUT = auto()
     HANDED_STORED = auto()
+    UNSEEN = auto()  # a tensor that no watched call made, and that is not known to be older
 
     def handed_over(self) -> "_Mark":
         return _Mark(
@@ -161,19 +163,25 @@ class Watch(TorchFunctionMode):
     def _after(
         self, node: Node, relevant: Sequence[int], gradients: Gradients, cotangents: Gradients
     ) -> None:
-        self._inside.discard(node)
         sent = [g for i in relevant if (g := gradients[i]) is not None]
         mark = self._exported.pop(node, _Mark.NONE)
         with private.without_overrides():
             for gradient in sent:
-                mark |= self._mark_of(gradient, _Mark.NONE)
+                mark |= self._mark_of(gradient, self._if_unseen(node, gradient))
             # A gradient is linear in the cotangent, so it must have a graph when that has one.
             is_due = not hides_op(node) and any(c is not None for c in cotangents)
             if private.is_compiled(node) or (is_due and not all(map(_is_differentiable, sent))):
                 mark |= _Mark.CUT
-            if mark.handed_over() and _delegates(node, sent, cotangents):
+            if mark & ~_Mark.FORWARD and _delegates(node, sent, cotangents):
                 mark &= _Mark.CUT | _Mark.STORED
+        self._inside.discard(node)
+        if mark & _Mark.UNSEEN and self._stored[node].suspects:
+            mark |= _Mark.STORED  # They may have been used out of sight.
         self._report(node, mark)
+        if mark & _Mark.UNSEEN:
+            saved = self._stored[node].saved
+            is_cut = cache(partial(lacks_terms, node, saved, cotangents, relevant))
+            self.faults.append(Fault(_no_graph(node).message, lambda: not is_cut()))
         if not self._inside:  # From here on, a cut is a hook's doing.
             self._marks.clear()
             self._written.clear()
@@ -235,8 +243,15 @@ class Watch(TorchFunctionMode):
                 unseen = _Mark.NONE
             if node in self._exported and not is_tracked(operand):
                 unseen |= _Mark.CUT  # What left torch may be coming back.
-            mark |= self._mark_of(operand, unseen)
+            mark |= self._mark_of(operand, unseen | self._if_unseen(node, operand))
         return mark
+
+    def _if_unseen(self, node: Node, value: Any) -> _Mark:
+        stored = self._stored.get(node) if node in self._inside else None
+        if stored is None or not isinstance(value, Tensor) or private.in_function_forward():
+            return _Mark.NONE
+        is_known = id(private.layers_of(value)[-1]) in self._marks or stored.was_there(value)
+        return _Mark.NONE if is_known else _Mark.UNSEEN
 
     def _mark_of(self, value: Any, unseen: _Mark) -> _Mark:
         if not isinstance(value, Tensor):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, Node
 
-from .._arguments import Differentiable
+from .._arguments import Differentiable, batch_shape
 from .._graph import Graph, has_graph, nodes_below
 from .._shared import torch_private as private
 from .._shared.graph import custom_nodes_inside, edge_of, hides_op, is_custom
@@ -19,8 +19,10 @@ from .._shared.nests import leaves
 from .._shared.ops.correct import correct, may_be_wrong
 from .._shared.ops.formulas import Gradients
 from .._shared.undo import Undo, interruptible
+from .absolute import ABS, operands_with_zeros, restore_curvature
 from .off_graph import Fault, Watch
 from .overwrites import WRITES, refuse_overwrites
+from .symmetry import SYMMETRIC_NODES, refuse_asymmetric_leaves
 
 # Nodes whose backward is known to run under vmap, and without vmap's slow per-sample fallback.
 # Not Sgn, ThresholdBackward or LeakyReluBackward: they send on batched zeros that have no graph,
@@ -48,7 +50,7 @@ def _may_need_care(node_type: type) -> bool:
     """Whether a gradient that passes such a node may be wrong, or have wrong derivatives."""
     name = node_type.__name__  # C++ Functions have the type CppFunction.
     is_foreign = issubclass(node_type, BackwardCFunction) or name == "CppFunction"
-    return is_foreign or may_be_wrong(name) or name in WRITES
+    return is_foreign or may_be_wrong(name) or name in WRITES or name in SYMMETRIC_NODES
 
 
 @lru_cache(maxsize=1024)
@@ -120,7 +122,7 @@ class Pullback:
         self._ran_python = False
         self._hooked: set[Node] = set()  # Nodes with a hook that may return a detached gradient.
         # Batchable built-in ops have batchable built-in derivatives, so that walk can be saved.
-        self._batchable: bool = source is not None and source._batchable
+        self._batchable: bool = source is not None and source._batchable and not source._kinks
         self.nodes = [] if self._batchable else nodes_below(self._outputs, boundary)
         node_types: set[type] = set(map(type, self.nodes))
         if source is None:
@@ -130,6 +132,7 @@ class Pullback:
             )
         careful = set(filter(_may_need_care, node_types))
         self._careful = [node for node in self.nodes if type(node) in careful] if careful else []
+        self._has_abs = ABS in [node_type.__name__ for node_type in node_types]
 
     @cached_property
     def on_path(self) -> dict[Node, list[int]]:
@@ -137,9 +140,14 @@ class Pullback:
         graph = Graph(self._outputs, self._boundary)
         return graph.above(edge for x in self._inputs if (edge := edge_of(x)))
 
+    @cached_property
+    def _kinks(self) -> dict[Node, Tensor]:
+        """The `abs` nodes that a pass runs at a zero, with their operands."""
+        return operands_with_zeros(self.on_path) if self._has_abs else {}
+
     def can_batch(self) -> bool:
         """Whether a pass may run under vmap. Finding out can take a pass of its own."""
-        if private.in_transform() or not self._batchable:
+        if private.in_transform() or not self._batchable or self._kinks:
             return False
         # The nodes that `source` added are out of the user's reach, and its graph is the smaller.
         return not (self._source or self)._keeps_gradients
@@ -188,6 +196,11 @@ class Pullback:
             return backward(cotangents, retain_graph, is_grads_batched, watched=bool(careful))[0]
         if is_grads_batched:  # Batched tensors hide their graph, so one row alone is watched.
             assert cotangents is not None
+            if self._kinks and (count := batch_shape(cotangents)[0]):
+                rows = ([None if c is None else c[i] for c in cotangents] for i in range(count))
+                found = zip(*(self.gradients(row, True) for row in rows), strict=True)
+                with torch.enable_grad():
+                    return [None if parts[0] is None else torch.stack(parts) for parts in found]
             row = [None if c is None else c[:1].sum(0) for c in cotangents]
             _, faults = backward(row, True, False, watched=True)
             gradients, _ = backward(cotangents, retain_graph, True, watched=False)
@@ -230,6 +243,7 @@ class Pullback:
         # apart from the old, so that a later pass would not take them first.
         with Undo() as undo, torch.autograd.set_multithreading_enabled(False):
             correct(careful, undo, math.inf if create_graph else 1)
+            refuse_asymmetric_leaves(careful)
             if not is_grads_batched:  # Python cannot read batched cotangents.
                 refuse_overwrites(careful, undo)
             if not watched:
@@ -241,6 +255,8 @@ class Pullback:
                 for inner in custom_nodes_inside(node):
                     edges = enumerate(inner.next_functions)
                     watch.follow(inner, [at for at, (child, _) in edges if child is not None])
+            if create_graph and self._has_abs:
+                restore_curvature(self._kinks, undo, watch.faults)
             for node in self._hooked:
                 undo.hook(node.register_hook, partial(watch.check_hooked, node))
             # Given tensors, `grad` would itself go to the mode, which is off while it handles that.

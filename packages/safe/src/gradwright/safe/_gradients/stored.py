@@ -10,6 +10,7 @@ import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cached_property
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -60,10 +61,31 @@ class Stored:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        kept = [*getattr(node, "saved_tensors", ()), *getattr(node, "__dict__", {}).values()]
+        self.saved = getattr(node, "saved_tensors", ())
+        kept = [*self.saved, *getattr(node, "__dict__", {}).values()]
         self._kept = [value for value in kept if value is not None and not self._on_graph(value)]
         arrays = filter(is_inexact, _arrays_in(self._kept))
         self.suspects = [value for value in arrays if not self._on_graph(value)]
+
+    @cached_property
+    def _named(self) -> list[Any]:
+        """The tensors on `ctx`, and those that the backward names as globals or in its closure."""
+        backward = private.original_function(self._node).backward
+        names = getattr(getattr(backward, "__code__", None), "co_names", ())
+        named = [backward.__globals__.get(name) for name in names]
+        return list(_arrays_in([vars(self._node), backward, *named]))
+
+    def was_there(self, value: Tensor) -> bool:
+        """Whether `value` is known to be older than the backward that uses it."""
+        if private.function_of(self._node) is None:  # In C++, it makes no calls to tell apart.
+            return True
+        if isinstance(value, torch.nn.Parameter):
+            return True
+        # A saved result is another object each time that it is read.
+        edges = (edge_of(t) for t in self.saved if t is not None and t.grad_fn is not None)
+        if value.grad_fn is not None and edge_of(value) in edges:
+            return True
+        return any(value is t for t in self.saved) or any(value is t for t in self._named)
 
     def _on_graph(self, value: object) -> bool:
         """Whether `value` is an input or a result of the node, or was computed from an input."""

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ..._graph import Graph
+from ..._gradients.absolute import ABS
+from ..._gradients.passes import Pullback
 from ..._shared import torch_private as private
-from ..._shared.graph import Edge, is_custom, op_name
+from ..._shared.graph import Edge, edge_of, is_custom, op_name
 from ..._shared.undo import Undo
 from . import rules as rules
 from .general import general_rule
@@ -23,11 +24,6 @@ from .plain import PLAIN
 from .step import RULES, Step
 
 _op_name = lru_cache(maxsize=1024)(op_name)
-
-
-def _edge(tensor: Tensor) -> Edge:
-    assert tensor.grad_fn is not None
-    return tensor.grad_fn, tensor.output_nr
 
 
 def _in_order(operands: Mapping[Node, Sequence[Any]]) -> Iterator[Node]:
@@ -45,14 +41,19 @@ def _in_order(operands: Mapping[Node, Sequence[Any]]) -> Iterator[Node]:
 
 
 class Carrier:
-    """The ops between some tensors and a result, which can be run on jets any number of times."""
+    """The ops between some tensors and a result, which can be run on jets any number of times.
+
+    Attributes:
+        pull_back: Backward passes through the same ops.
+    """
 
     def __init__(self, result: Tensor, starts: Sequence[Tensor]) -> None:
-        self._result, self._starts = _edge(result), list(map(_edge, starts))
+        self._result, self._starts = edge_of(result), list(filter(None, map(edge_of, starts)))
         self._y, self._start_nodes = result, {node for node, _ in self._starts}
+        self.pull_back = Pullback([result], starts, boundary=self._start_nodes)
         self._operands: dict[Node, list[Any]] = {
             node: [edge if slot in slots else None for slot, edge in enumerate(node.next_functions)]
-            for node, slots in Graph([result], self._start_nodes).above(self._starts).items()
+            for node, slots in self.pull_back.on_path.items()
         }
         if not self._operands and self._result not in self._starts:
             raise NotCoveredError  # A backward pass says why the result is cut off.
@@ -74,7 +75,7 @@ class Carrier:
         Raises:
             NotCoveredError: If an op cannot be differentiated by itself.
         """
-        jets: dict[Edge, Jet] = dict(zip(self._starts, starts, strict=True))
+        jets: dict[Edge | None, Jet] = dict(zip(self._starts, starts, strict=True))
         uses = self._uses.copy()
         for node in self._order:
             edges = self._operands[node]
@@ -92,6 +93,8 @@ class Carrier:
             raise NotCoveredError
         if not any(map(step.is_wanted, range(len(step.results)))):
             return
+        if step.node.name() == ABS and _crosses_zero(step):
+            raise NotCoveredError  # The curvature there depends on the ops that follow.
         found = self._apply_rule(step)
         for index, jet in enumerate(found if isinstance(found, list) else [found]):
             if jet is not None and step.is_wanted(index):
@@ -112,6 +115,14 @@ class Carrier:
             RuntimeError
         ) as error:  # Passes through all of `f` ask less of an op, or say why not.
             raise NotCoveredError from error
+
+
+def _crosses_zero(step: Step) -> bool:
+    """Whether the operand is 0 at an element where it has a slope."""
+    zeros = step.saved("self") == 0
+    if zeros.is_meta or not private.anywhere(zeros):
+        return False
+    return private.anywhere(zeros & (step.jet.slopes != 0))
 
 
 def _written_out(step: Step, formula: Any, names: str) -> Jet | None:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._gradients.passes import Pullback
 from ..._shared import torch_private as private
 from ..._shared.graph import recording
 from ..._shared.undo import Undo, interruptible
@@ -38,9 +37,11 @@ def _zeros_like(y: Tensor) -> Tensor:
     return y[..., None][..., :0].sum(-1)
 
 
-def _carried(y: Tensor, points: Tensor, chunks: list[list[int]]) -> tuple[Tensor, Tensor]:
+def _carried(
+    carrier: Carrier, y: Tensor, points: Tensor, chunks: list[list[int]]
+) -> tuple[Tensor, Tensor]:
     """The Jacobian and the Laplacian."""
-    carrier, slopes, curvature = Carrier(y, [points]), [], None
+    slopes, curvature = [], None
     for columns in chunks:
         if (jet := carrier([_start(points, columns)])) is None:
             jet = Jet(_zeros_like(y).expand(len(columns), *y.shape), None, None, len(columns))
@@ -81,9 +82,10 @@ def _derivatives(
         undo.set(observer, "mutes_hooks", True)
         if y.grad_fn is not None and y.numel() and chunks and not observer.needs_whole_passes:
             with suppress(NotCoveredError):
+                carrier = Carrier(y, [points])
                 with torch.set_grad_enabled(differentiable), private.without_autocast():
-                    slopes, curvature = _carried(y, points, chunks)
-                refuse_mixing(Pullback([y], [points]), y, y.shape[:1])
+                    slopes, curvature = _carried(carrier, y, points, chunks)
+                refuse_mixing(carrier.pull_back, y, y.shape[:1])
                 return y, slopes, curvature
         columns = [column for chunk in chunks for column in chunk]
         return y, *_by_backward_passes(y, points, columns, differentiable)

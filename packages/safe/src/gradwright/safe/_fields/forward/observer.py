@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._gradients.stored import is_tracked
+from ..._gradients.symmetry import SYMMETRIC_FUNCTIONS, refuse_asymmetry
 from ..._graph import depends_on
 from ..._shared.graph import edge_of
 from ..._shared.nests import leaves
@@ -17,6 +18,8 @@ from ..._shared.torch_private import layers_of
 # These take tensors for Python numbers: as their ends, or in a list.
 _RANGES = (torch.linspace, torch.logspace)
 _FROM_LISTS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+# Python calls these unasked, as in `math.sin(tensor)`.
+_TO_NUMBER = (Tensor.__float__, Tensor.__complex__)
 
 
 class Observer(TorchFunctionMode):
@@ -46,6 +49,14 @@ class Observer(TorchFunctionMode):
                 f"torch has no derivative of `{func.__name__}`, and takes its result for a "
                 "constant. Write it in plain ops, or give it a backward in a custom Function."
             )
+        elif func in _TO_NUMBER and self._varies(args):
+            raise RuntimeError(
+                "`f` turns a tensor that depends on `x` into a Python number, by `float()` or a "
+                "function of `math`, and its derivatives would be lost. Use torch's function, such "
+                "as `torch.sin`. To log a value, or to take it for a constant, call `.item()`."
+            )
+        elif func in SYMMETRIC_FUNCTIONS and self._varies(args[:1]):
+            refuse_asymmetry(args[0], SYMMETRIC_FUNCTIONS[func])
         if func is Tensor.register_hook:
             args = args[0], self._mutable(args[1])
         self.needs_whole_passes |= func is Tensor.retain_grad
@@ -58,6 +69,10 @@ class Observer(TorchFunctionMode):
             operands = [operand for operand in operands if not isinstance(operand, Tensor)]
         elif func not in _RANGES:
             return False
+        return self._varies(operands)
+
+    def _varies(self, operands: Sequence[Any]) -> bool:
+        """Whether a tensor among `operands` depends on the points."""
         tensors = filter(is_tracked, leaves(operands))
         return any(depends_on(layer, self._start) for t in tensors for layer in layers_of(t))
 
