@@ -38,8 +38,7 @@ class Undo(ExitStack):
         super().__init__()
         self._steps: list[Callable[[], object]] = []
         self._handles: list[RemovableHandle] = []
-        self.later(restore_default_device)
-        self.later(_remove_hooks, self._handles)
+        self.later(_clean_up, self._handles)
 
     def later(self, step: Callable[..., object], *args: Any) -> None:
         """Call `step(*args)` on the way out."""
@@ -71,9 +70,10 @@ class Undo(ExitStack):
             self._steps.pop()()
 
 
-def _remove_hooks(handles: list[RemovableHandle]) -> None:
+def _clean_up(handles: list[RemovableHandle]) -> None:
     for handle in handles:
         handle.remove()
+    restore_default_device()
 
 
 def _finish_frames(interrupt: KeyboardInterrupt) -> None:

@@ -145,8 +145,10 @@ def grad(
     if live and wanted:
         given = None if grad_outputs is None else live_cotangents
         pull_back = Pullback(live, wanted)
-        found = iter(pull_back.gradients(given, create_graph, retain_graph, is_grads_batched))
-        gradients = [next(found) if needs_gradient(value) else None for value in values]
+        gradients = list(pull_back.gradients(given, create_graph, retain_graph, is_grads_batched))
+        if len(wanted) < len(values):
+            found = iter(gradients)
+            gradients = [next(found) if needs_gradient(value) else None for value in values]
     else:
         check_cotangent_shapes(outputs, cotangents, batch)
         gradients = [None] * len(values)

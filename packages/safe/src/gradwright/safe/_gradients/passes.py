@@ -242,10 +242,11 @@ class Pullback:
         # A device's thread would hold on to the cotangents for a while, and number the new nodes
         # apart from the old, so that a later pass would not take them first.
         with Undo() as undo, torch.autograd.set_multithreading_enabled(False):
-            correct(careful, undo, math.inf if create_graph else 1)
-            refuse_asymmetric_leaves(careful)
-            if not is_grads_batched:  # Python cannot read batched cotangents.
-                refuse_overwrites(careful, undo)
+            if careful:
+                correct(careful, undo, math.inf if create_graph else 1)
+                refuse_asymmetric_leaves(careful)
+                if not is_grads_batched:  # Python cannot read batched cotangents.
+                    refuse_overwrites(careful, undo)
             if not watched:
                 return run(self._outputs, self._inputs), []
             watch = Watch(undo)
