@@ -424,3 +424,10 @@ def test_a_backward_with_a_constant_of_its_own_is_not_run_again(x):
 
     assert_close(by_grad(cube(backward)(x), x), 6 * x)
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("value", [1e-3, 2e-3, 5e-3])
+def test_rounding_out_of_sight_is_not_taken_for_a_cut(value):
+    x = torch.tensor([value], requires_grad=True)
+    y = custom(lambda x: x * x / 2, out_of_sight("thread", "g * (x + 100 - 100)"))(x)
+    assert by_grad(y, x).item() == 1

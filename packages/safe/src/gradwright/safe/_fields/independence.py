@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._arguments import as_dense
 from .._diagnosis.explain import generic_cotangent
 from .._gradients.passes import Pullback
 from .._shared.graph import is_custom, op_name
@@ -107,7 +108,7 @@ def _gradient_by_point(
         cotangent = cotangent * scales.to(cotangent).view(
             *batch, *[1] * (cotangent.ndim - len(batch))
         )
-    return pull_back([cotangent], create_graph=False)[0].to_dense().reshape(batch.numel(), -1)
+    return as_dense(pull_back([cotangent], create_graph=False)[0]).reshape(batch.numel(), -1)
 
 
 def _scales_alike(pull_back: Pullback, y: Tensor, batch: torch.Size) -> bool:

@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from .._arguments import as_list, check_tensor, input_list, input_names
+from .._arguments import as_dense, as_list, check_tensor, input_list, input_names
 from .._gradients.passes import Pullback
 from .._shared.graph import recording
 from .independence import refuse_any_mixing, refuse_mixing
@@ -365,7 +365,7 @@ def hvp(
     with recording():
         pull_back = Pullback([y], inputs)
         gradients = pull_back([torch.ones_like(y)], create_graph=True)
-        products = Pullback([g.to_dense() for g in gradients], inputs)(vectors, create_graph)
+        products = Pullback(list(map(as_dense, gradients)), inputs)(vectors, create_graph)
         return [finished(p, y, x, create_graph) for p, x in zip(products, inputs, strict=True)]
 
 

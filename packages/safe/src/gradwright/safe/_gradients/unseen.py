@@ -6,6 +6,7 @@ its graph gives is compared with finite differences.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from .stored import is_inexact, is_tracked
 
 # Rounding, curvature and kinks aside, a derivative that is off by this fraction lacks a term.
 _TOLERANCE = 1e-3
+# A step is the dtype's epsilon to one of these powers. Rounding inside the backward can spoil a
+# short one, so each longer one must confirm it.
+_STEP_POWERS = (1 / 2, 1 / 3, 1 / 4)
 
 
 class _Context:
@@ -37,11 +41,11 @@ def lacks_terms(
 ) -> bool:
     """Whether a `relevant` gradient is shown to change in a way that its graph does not know."""
     values = [*saved, *cotangents]
-    moving = [i for i, value in enumerate(values) if is_inexact(value) and is_tracked(value)]
+    tracked = [i for i, value in enumerate(values) if is_inexact(value) and is_tracked(value)]
 
-    def backward(*moved: Tensor) -> Tensor:
-        copies = {i: t.clone() for i, t in zip(moving, moved, strict=True)}
-        given = [copies.get(i, t) for i, t in enumerate(plain)]
+    def backward(moving: list[int], *moved: Tensor) -> Tensor:
+        changed = dict(zip(moving, moved, strict=True))
+        given = [t if t is None else changed.get(i, t).clone() for i, t in enumerate(plain)]
         context = _Context(node, given[: len(saved)])
         found = private.original_function(node).backward(context, *given[len(saved) :])
         found = found if isinstance(found, tuple) else (found,)
@@ -50,26 +54,29 @@ def lacks_terms(
         sent = [g for i, g in zip(edges, by_edge, strict=True) if i in relevant and g is not None]
         return torch.cat([g.flatten() for g in sent])
 
+    def disagrees(moving: list[int]) -> bool:
+        function, point = partial(backward, moving), [plain[i] for i in moving]
+        try:
+            return all(_differences_disagree(function, point, power) for power in _STEP_POWERS)
+        except Exception:  # It needs its own `ctx`, or these very values.
+            return False
+
     with private.without_overrides(), private.outside_transforms(), recording():
         plain: list[Any] = [t if t is None else private.layers_of(t)[-1].detach() for t in values]
-        point = [plain[i] for i in moving]
-        with torch.random.fork_rng({t.device for t in point if t.is_cuda}):
-            try:
-                return _differences_disagree(backward, point)
-            except Exception:  # It needs its own `ctx`, or these very values.
-                return False
+        # Apart, so that a change in one does not hide that rounding swallowed the other.
+        groups = [i for i in tracked if i < len(saved)], [i for i in tracked if i >= len(saved)]
+        with torch.random.fork_rng({plain[i].device for i in tracked if plain[i].is_cuda}):
+            return any(disagrees(group) for group in groups if group)
 
 
-def _differences_disagree(function: Any, point: list[Tensor]) -> bool:
+def _differences_disagree(function: Any, point: list[Tensor], power: float) -> bool:
     eps = max(torch.finfo(t.dtype).eps for t in point)
     generator = torch.Generator().manual_seed(0)
     # A step in proportion to each value keeps its sign, and so avoids the usual kinks and poles.
-    steps = tuple(
-        t.where(t != 0, 1) * eps**0.5 * torch.rand(t.shape, generator=generator, device="cpu").to(t)
-        for t in point
-    )
-    middle, change = torch.autograd.functional.jvp(function, tuple(point), steps)  # type: ignore[no-untyped-call]
+    sizes = [eps**power * torch.rand(t.shape, generator=generator, device="cpu") for t in point]
+    steps = tuple(t.where(t != 0, 1) * size.to(t) for t, size in zip(point, sizes, strict=True))
+    middle, change = torch.autograd.functional.jvp(function, tuple(point), steps)
     ahead = function(*(t + step for t, step in zip(point, steps, strict=True))) - middle
     behind = middle - function(*(t - step for t, step in zip(point, steps, strict=True)))
     allowed = 4 * (ahead - behind).norm() + 8 * eps * middle.norm() + _TOLERANCE * change.norm()
-    return bool(((ahead + behind) / 2 - change).norm() > allowed)
+    return bool(ahead.any() and ((ahead + behind) / 2 - change).norm() > allowed)
