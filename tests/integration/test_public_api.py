@@ -1,7 +1,7 @@
 """What the manual shows is a promise: public_api.txt may grow, but no line may break.
 
 It pins each exported name, its signature, and those members of a class that the reference pages
-list or the text uses. Rewrite it with `python -m tests.integration.test_public_api`.
+list or the text has used. Rewrite it with `python -m tests.integration.test_public_api`.
 """
 
 import enum
@@ -10,12 +10,15 @@ import inspect
 import re
 from pathlib import Path
 
+from torch import Tensor
+
 from tests.integration.code_blocks import ROOT
 
 PINNED = Path(__file__).with_name("public_api.txt")
 PACKAGES = ["bridge", "engine", "jacobian", "modules", "safe"]
 MANUAL = " ".join(page.read_text("utf-8") for page in ROOT.glob("docs/**/*.md"))
 USED_MEMBERS = set(re.findall(r"[.`](\w+)", MANUAL))
+PINNED_NAMES = {line.partition("(")[0] for line in PINNED.read_text().splitlines()}
 
 
 def signature(function):
@@ -31,6 +34,8 @@ def describe(name, value):
     if inspect.ismodule(value):
         for member in sorted(value.__all__):
             yield from describe(f"{name}.{member}", getattr(value, member))
+    elif value is Tensor:  # An alias for annotations, whose members change with torch.
+        yield name
     elif inspect.isclass(value):
         has_init = inspect.isfunction(value.__init__) and any(
             "__init__" in vars(base) and base.__module__.startswith("gradwright.")
@@ -42,7 +47,8 @@ def describe(name, value):
             found = getattr(value, member, None)
             is_documented = inspect.isroutine(found) or isinstance(found, property | enum.Enum)
             is_shown = is_listed and is_documented and found.__doc__
-            if not member.startswith("_") and (is_shown or member in USED_MEMBERS):
+            is_used = member in USED_MEMBERS or f"{name}.{member}" in PINNED_NAMES
+            if not member.startswith("_") and (is_shown or is_used):
                 yield from describe(f"{name}.{member}", found)
     else:
         yield name + signature(value) if inspect.isfunction(value) else name

@@ -101,7 +101,7 @@ def test_an_op_is_corrected_at_the_points_where_torch_is_wrong(op, bad, order):
     [
         (lambda p: F.max_unpool1d(p[None], p.detach().long()[None], 2).sum(), "max_unpool"),
         (lambda p: p.ldexp(torch.tensor(-2)), "ldexp"),
-        (lambda p: p + torch.special.bessel_j0(p), "bessel_j0"),
+        (lambda p: p + torch.special.spherical_bessel_j0(p), "bessel_j0"),
         (lambda p: p + torch.special.legendre_polynomial_p(p, 3), "legendre"),
     ],
 )

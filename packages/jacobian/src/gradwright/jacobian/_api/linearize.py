@@ -223,7 +223,9 @@ class Linearization:
                     f"`vectors[{at}]` must be like `.inputs[{at}]`, {tuple(tensor.shape)} and "
                     f"{tensor.dtype}, but is {tuple(vector.shape)} and {vector.dtype}."
                 )
-            given[at] = vector.to_dense().to(tensor.device, at_least_float32(tensor.dtype))[None]
+            # In torch 2.16, `to_dense` fails under a nested vmap even for a tensor that is dense.
+            dense = vector if vector.layout is torch.strided else vector.to_dense()
+            given[at] = dense.to(tensor.device, at_least_float32(tensor.dtype))[None]
         products: Tensor = Jvp.apply(self._jacobian, *given)  # type: ignore[no-untyped-call]
         return products[0]
 
