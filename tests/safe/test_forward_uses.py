@@ -245,9 +245,9 @@ def test_what_has_no_derivative_raises(mode):
     x = points(3, 2)
     for f, message in [
         (lambda t: cube(t, lambda x: x.detach() ** 2), "no second derivative"),
-        (torch.special.bessel_j0, "bessel_j0"),
-        (vmap(torch.special.bessel_j0), "bessel_j0"),
-        (torch.ops.aten.special_bessel_j0, "bessel_j0"),
+        (torch.special.spherical_bessel_j0, "spherical_bessel_j0"),
+        (vmap(torch.special.spherical_bessel_j0), "spherical_bessel_j0"),
+        (torch.ops.aten.special_spherical_bessel_j0, "spherical_bessel_j0"),
         (lambda t: torch.stack([torch.linspace(a, b, 2) for a, b in t]) * t, "linspace"),
         (lambda t: t.new_tensor([[b, a] for a, b in t]) * t, "new_tensor"),
         (torch.no_grad()(torch.sin), "no_grad"),

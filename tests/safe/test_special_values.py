@@ -127,3 +127,14 @@ def test_forward_laplacian_allows_logging_and_numbers_from_other_tensors(x):
 
     assert_close(safe.forward_laplacian(f, x)[2], torch.full_like(x, 4))
     assert len(log) == 4
+
+
+@pytest.mark.parametrize(("name", "third"), [("bessel_j1", -3 / 8), ("modified_bessel_i1", 3 / 8)])
+def test_a_bessel_function_that_has_a_derivative_is_right_at_zero(name, third):
+    function = getattr(torch.special, name)
+    x = torch.tensor([[0.0], [0.2], [1.0]], dtype=torch.float64, requires_grad=True)
+    if not function(x).requires_grad:
+        pytest.skip("this torch has no derivative of it")
+    assert safe.derivative(function(x), x, 3)[0].item() == pytest.approx(third)
+    expected = (function(x + 1e-3) - 2 * function(x) + function(x - 1e-3)) / 1e-6
+    assert_close(safe.forward_laplacian(function, x)[2], expected, rtol=0, atol=1e-6)

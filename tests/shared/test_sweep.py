@@ -27,6 +27,8 @@ def corrected_gradients(y, inputs):
 def test_each_op_in_the_table_has_a_node_in_torch():
     known = {name.rstrip("0123456789") for name in dir(torch._C._functions)}
     added_later = {"AminmaxBackward"} if torch.__version__ < "2.13" else set()
+    if torch.__version__ < "2.16":
+        added_later |= {"SpecialBesselJ1Backward", "SpecialModifiedBesselI1Backward"}
     assert {name.rstrip("0123456789") for name in OPS} - known <= added_later
 
 
@@ -69,4 +71,5 @@ def test_the_special_functions_without_a_graph_are_those_listed():
                 continue
             found |= set() if has_graph else {function}
     assert found <= DETACHED
-    assert torch.special.bessel_y1 in DETACHED
+    assert torch.special.airy_ai in DETACHED
+    assert (torch.special.bessel_y1 in DETACHED) == (torch.special.bessel_y1 in found)

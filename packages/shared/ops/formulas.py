@@ -181,6 +181,12 @@ i1 = partial(
     1,
     [0.5 ** (2 * k + 1) / (math.factorial(k) * math.factorial(k + 1)) for k in range(8)],
 )
+j1 = partial(
+    _series_near_zero,
+    torch.special.bessel_j1,
+    1,
+    [0.5 * (-0.25) ** k / (math.factorial(k) * math.factorial(k + 1)) for k in range(8)],
+)
 
 
 def mish(saved: Saved) -> Backward:

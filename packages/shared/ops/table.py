@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_private import anywhere
+from ..torch_private import anywhere, is_builtin
 from . import formulas
 from .formulas import Backward, Saved
 
@@ -137,6 +137,8 @@ OPS: dict[str, Op] = {
         sign=lambda call, args, _: call == "where.self" and anywhere(args[2].isnan()),
     ),
     "SpecialI1Backward0": Op(2, formula=formulas.i1),
+    "SpecialModifiedBesselI1Backward0": Op(2, formula=formulas.i1),
+    "SpecialBesselJ1Backward0": Op(2, formula=formulas.j1),
     "MishBackward0": Op(
         1,
         formula=formulas.mish,
@@ -174,11 +176,13 @@ OPS: dict[str, Op] = {
 }
 
 # The smooth functions of `torch.special` whose result has no graph, as if it were a constant.
-# They leave no node, so only code that sees the call can tell.
+# They leave no node, so only code that sees the call can tell. Newer versions of torch give some of
+# them a node, and so a derivative.
 DETACHED: frozenset[Callable[..., Any]] = frozenset(
     spelling
     for name, function in vars(torch.special).items()
     if "bessel" in name or "polynomial" in name or name == "airy_ai"
+    if not is_builtin(f"Special{name.title().replace('_', '')}Backward0")
     for op in [getattr(torch.ops.aten, f"special_{name}")]
     for spelling in (function, op, op.default)
 )
