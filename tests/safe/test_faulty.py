@@ -41,6 +41,7 @@ CASES = {
     "sinc": (torch.sinc, [0, 0.2, -1.3]),
     "mish": (F.mish, [0, -1.3, 30, 800]),
     "i1": (torch.special.i1, [0, 0.2, -1.3]),
+    "pdist": (lambda x: F.pdist(x) + F.pdist(x[[0, 0, 1]], 3), (3, 2)),
     "pow": (torch.pow, [0.5, 2.0], [0, 1.5]),
     "pow by constants": (lambda x: x ** torch.arange(4).to(x), [[0.0], [1.5]]),
     "attention": (F.scaled_dot_product_attention, (1, 1, 2, 2), (1, 1, 3, 2), (1, 1, 3, 2)),

@@ -199,6 +199,19 @@ def mish(saved: Saved) -> Backward:
     return _backward_of(forward, saved("self"))
 
 
+def pdist(saved: Saved) -> Backward:
+    def forward(x: Tensor) -> Tensor:
+        rows, columns = torch.triu_indices(len(x), len(x), 1, device=x.device)
+        offsets = x[rows] - x[columns]
+        # Points that coincide get no gradient, as in torch, and no NaN from the norm of 0.
+        offsets = offsets.masked_fill((offsets == 0).all(-1, keepdim=True), 1)
+        distances: Tensor = torch.linalg.vector_norm(offsets, p, -1)
+        return distances
+
+    p = saved("p")
+    return _backward_of(forward, saved("self"))
+
+
 def power(saved: Saved) -> Backward:
     def forward(x: Tensor, exponent: Tensor) -> Tensor:
         # torch masks the gradient of the base where the exponent is 0, and with it the mixed term.

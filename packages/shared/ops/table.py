@@ -144,6 +144,7 @@ OPS: dict[str, Op] = {
         formula=formulas.mish,
         sign=lambda call, _, result: call == "exp.default" and anywhere(result.isinf()),
     ),
+    "PdistBackward0": Op(2, lambda saved: 0 < saved("p") < math.inf, formulas.pdist, kink="at 0"),
     "PowBackward1": Op(
         1,
         _has_zero_exponent,
@@ -157,7 +158,7 @@ OPS: dict[str, Op] = {
     # Right wherever they are smooth.
     **_rows("Abs Relu LeakyRelu PreluKernel RreluWithNoise Elu Sgn Sign", Op(kink="at 0")),
     **_rows("Copysign Angle Atan2 Hypot", Op(kink="at 0")),
-    **_rows("LinalgVectorNorm Norm Dist Cdist Pdist EuclideanDist Std StdMean", Op(kink="at 0")),
+    **_rows("LinalgVectorNorm Norm Dist Cdist EuclideanDist Std StdMean", Op(kink="at 0")),
     **_rows("Clamp ClampMin ClampMax Hardtanh Threshold Renorm", Op(kink="at a bound")),
     **_rows("Hardshrink Softshrink Hardsigmoid Hardswish Logit", Op(kink="at a bound")),
     **_rows("MultiMarginLoss MultilabelMarginLoss", Op(kink="at the margin")),
