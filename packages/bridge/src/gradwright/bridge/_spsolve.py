@@ -110,7 +110,7 @@ def _parts(matrix: Any, n: int | None) -> tuple[sparse.Pattern, Tensor]:
 class _Factorized:
     """What `factorized` returns."""
 
-    def __init__(self, matrix: Any, n: int | None, solver: Any, on_failure: str) -> None:
+    def __init__(self, matrix: Any, n: int | None, solver: Any, on_failure: Any) -> None:
         require_choice(on_failure)
         if solver is not None:
             require_callable("solver", solver)

@@ -196,7 +196,7 @@ class Peeking:
 
 
 def _random_state() -> list[Tensor]:
-    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return [torch.get_rng_state(), *on_gpus]
 
 
