@@ -38,7 +38,7 @@ def factorized(
     Nothing of size n × n is ever dense.
 
     Args:
-        A: A sparse COO, CSR or CSC tensor, `[n, n]`, which is differentiated by its stored values.
+        A: A sparse COO, CSR or CSC tensor, `[n, n]`, whose stored values get a gradient.
             Or the pair `(indices, values)` of `torch.sparse_coo_tensor`, `[2, nnz]` and `[nnz]`:
             torch cannot take a sparse tensor through forward mode, `vmap` or `jacrev`, but it can
             these. Or a SciPy sparse matrix, which is a constant.

@@ -39,7 +39,7 @@ class Pattern:
         return matrix.asformat(str(self.layout).removeprefix("torch.sparse_"))
 
     def to_torch(self, values: Tensor) -> Tensor:
-        """Return a sparse tensor that is differentiable by `values`, to any order."""
+        """Return a sparse tensor that is differentiable in `values`, to any order."""
         matrix = _assemble(values, self)
         vars(matrix)["_gradwright_parts"] = self, values  # for `_product`
         return matrix

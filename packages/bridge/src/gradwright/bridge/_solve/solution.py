@@ -321,7 +321,7 @@ class SolutionCall(SolverCall):
             for t in itertools.compress(p, moved):
                 t.requires_grad_()
             # Newton steps with A frozen, by a residual of value zero: z stays where it is, and
-            # each step makes one more order of its derivatives by p exact.
+            # each step makes one more order of its derivatives in p exact.
             z = system.tensor(system.point).requires_grad_()
             for _ in range(request.order):
                 r = system.evaluate(equations, z, p)

@@ -85,7 +85,7 @@ def aggregate_backward(
         inputs: Tensors, a dict of them or a module; by default the graph's `nn.Parameter` leaves.
             Frozen ones are skipped. By default the other leaves stay out of J, and get the
             gradient of the weighted losses.
-        at: Features, from which the losses are computed. J is then taken by these, and its
+        at: Features that the losses are computed from. J is then with respect to these, and its
             aggregate goes down to the inputs in one pass. Along paths that avoid the features,
             the inputs get the sum of the objectives' gradients.
         retain_graph: Whether to keep the graph's saved tensors for another call.
@@ -174,8 +174,8 @@ def weighted_loss(
     Args:
         losses: The objectives, not scaled.
         aggregator: It must have `.weights(G)`.
-        inputs: What the Gramian is taken by. Other parameters get the same weighted sum.
-        at: Features by which the Gramian is taken instead, with no pass through the trunk.
+        inputs: The Gramian is with respect to these. Other parameters get the same weighted sum.
+        at: Features at which the Gramian is taken instead, with no pass through the trunk.
         loss_scale: The passes that choose the weights run on the losses times this, which keeps
             float16 gradients from underflowing. The result is not scaled.
         max_memory: It has no effect, since each layer's rows are dropped as the pass leaves it.

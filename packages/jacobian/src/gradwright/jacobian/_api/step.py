@@ -241,7 +241,7 @@ class Step:
         return self.ranks.holding.weights(update.weights) * self.ranks.size
 
     def update_at(self, problem: Problem, features: Features, *, combine: bool = True) -> Update:
-        """As `update`, for the Jacobian by the features. The gradients are theirs."""
+        """As `update`, with respect to the features. The gradients are theirs."""
         with self.together(), differentiating(problem.request):
             jacobian = features.jacobian(problem.method)
         return self.aggregate(jacobian, apart=True, combine=combine)
@@ -249,7 +249,7 @@ class Step:
     def aggregate(
         self, jacobian: Jacobian | StreamedJacobian, *, apart: bool = False, combine: bool = True
     ) -> Update:
-        """With `apart`, each rank's Jacobian is by tensors of its own."""
+        """With `apart`, each rank's Jacobian is with respect to tensors of its own."""
         ranks, aggregator, scale = self.ranks, self.aggregator, self._scale
         if not self._m:
             with self.together():

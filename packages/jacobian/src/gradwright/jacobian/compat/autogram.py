@@ -8,7 +8,7 @@ __all__ = ["Engine"]
 
 
 class Engine:
-    """Gramians by the parameters of some modules. It adds no hooks, and puts no limits on them.
+    """Gramians with respect to the parameters of any modules. It adds no hooks to them.
 
     Args:
         modules: A model, or the parts of one whose parameters count.

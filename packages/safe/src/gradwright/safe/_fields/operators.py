@@ -82,7 +82,7 @@ class _Field:
         return self.stacked([self._gradient(e, create_graph) for e in self._one_hots()], 1)
 
     def diagonal(self, create_graph: bool) -> Tensor:
-        """`[*batch, k]`: component `i` differentiated by column `i % d`."""
+        """`[*batch, k]`: component `i` differentiated with respect to column `i % d`."""
         d = len(self.columns)
         if self.k and (rows := self._batched_rows(create_graph)) is not None:
             if self.k == d:

@@ -19,7 +19,7 @@ class Jet(NamedTuple):
     Attributes:
         slopes: `[slots, *S]`, first derivatives.
         laplacian: `S`, the sum of the second derivatives; None for zeros.
-        columns: The coordinate that each slope is taken by, with size 1 where it does not vary.
+        columns: The coordinate of each slope, with size 1 where it does not vary.
             The slots of one element name different coordinates, or -1 with a slope of zero.
             None if there is one slot for each coordinate, in order.
         width: The number of coordinates.
