@@ -3,6 +3,7 @@
 import copy
 import itertools
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -106,3 +107,7 @@ def test_an_interrupt_at_any_line_leaves_nothing(stride):
         assert BackwardModule.set_grad_of(weight, weight.detach()) is weight.grad, step
         step += stride
     assert step > 1000
+    other = threading.Thread(target=run, daemon=True)  # It would wait for a lock that was left.
+    other.start()
+    other.join(60)
+    assert not other.is_alive()

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -74,9 +75,15 @@ def substituted(
             return substitution.around(substitutes, run)
         finally:
             substitution.undo()
-    with Undo() as undo:
-        undo.later(substitution.undo)
-        return substitution.around(substitutes, run)
+    try:
+        with Undo() as undo:
+            undo.later(substitution.undo)
+            return substitution.around(substitutes, run)
+    except KeyboardInterrupt:
+        # It can strike just before `with _lock` ends, which would block other threads for good.
+        with suppress(RuntimeError):  # this thread does not hold it
+            _lock.release()
+        raise
 
 
 class _Substitution:
