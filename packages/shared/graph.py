@@ -95,6 +95,11 @@ def is_custom(node: Node) -> bool:
     return isinstance(node, BackwardCFunction) or "CppNode<" in node.name()
 
 
+def is_rule(node: Node) -> bool:
+    """Whether `node` runs a backward rule, which may get gradients from a nested pass."""
+    return hasattr(node, "inner_nodes")
+
+
 def custom_nodes_inside(node: Node) -> list[Node]:
     """The custom nodes that the node of a backward rule may run, in a nested pass of its own."""
     inner = [other for other in getattr(node, "inner_nodes", ()) if is_custom(other)]

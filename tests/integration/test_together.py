@@ -168,3 +168,23 @@ def test_a_rule_does_not_hide_from_safe_a_backward_that_has_no_derivative(depth)
     (first,) = safe.grad(layer(x).sum(), [x])
     with pytest.raises(RuntimeError, match="`Cube` has no second derivative"):
         safe.grad(first.sum(), [x])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize(
+    "middle",
+    [lambda: nn.BatchNorm1d(3).eval(), lambda: nn.utils.weight_norm(nn.Linear(3, 3))],
+    ids=["buffers", "a cached weight"],
+)
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_a_second_derivative_passes_a_rule_on_a_layer_that_holds_constants(middle, frozen):
+    model = nn.Sequential(nn.Linear(2, 3), middle(), nn.Tanh()).double().requires_grad_(not frozen)
+    x = torch.randn(4, 2, dtype=torch.float64, requires_grad=True)
+
+    def second(grad):
+        (first,) = grad(model(x).sin().sum(), [x], create_graph=True)
+        return grad(first.square().sum(), [x])[0]
+
+    expected = second(torch.autograd.grad)
+    modules.attach(model, modules.rules.ScaleGradient(1.0))
+    assert_near(second(safe.grad), expected)

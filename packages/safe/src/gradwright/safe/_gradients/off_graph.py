@@ -16,7 +16,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 from .._shared import torch_private as private
-from .._shared.graph import hides_op, is_custom, keep_grads, op_name, walk
+from .._shared.graph import hides_op, is_custom, is_rule, keep_grads, op_name, walk
 from .._shared.nests import leaves
 from .._shared.ops.formulas import Gradients
 from .._shared.undo import Undo
@@ -249,6 +249,8 @@ class Watch(TorchFunctionMode):
     def _if_unseen(self, node: Node, value: Any) -> _Mark:
         stored = self._stored.get(node) if node in self._inside else None
         if stored is None or not isinstance(value, Tensor) or private.in_function_forward():
+            return _Mark.NONE
+        if is_rule(node):  # Its nested pass makes no call, and is followed node by node.
             return _Mark.NONE
         is_known = id(private.layers_of(value)[-1]) in self._marks or stored.was_there(value)
         return _Mark.NONE if is_known else _Mark.UNSEEN
