@@ -415,6 +415,17 @@ def test_a_factor_that_was_cut_out_of_sight_is_refused(x, backward):
         safe.forward_laplacian(cube(backward), x[:, None])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [(torch.float32, 1e-3), (torch.float32, 100), (torch.bfloat16, 1)]
+)
+def test_rounding_does_not_hide_a_cut(dtype, scale):
+    x = (scale * torch.linspace(0.5, 2, 20)).to(dtype).requires_grad_()
+    with pytest.raises(RuntimeError, match="`Custom` has no second derivative"):
+        by_grad(custom(torch.sin, lambda g, x, _: g * Variable(x).cos())(x), x)
+    whole = custom(torch.sin, out_of_sight("thread", "g * x.cos()"))
+    assert_close(by_grad(whole(x), x), -x.sin())
+
+
 def test_a_backward_with_a_constant_of_its_own_is_not_run_again(x):
     calls, three = [], torch.tensor(3.0)
 

@@ -6,6 +6,7 @@ its graph gives is compared with finite differences.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -43,7 +44,7 @@ def lacks_terms(
     values = [*saved, *cotangents]
     tracked = [i for i, value in enumerate(values) if is_inexact(value) and is_tracked(value)]
 
-    def backward(moving: list[int], *moved: Tensor) -> Tensor:
+    def backward(plain: list[Any], moving: list[int], *moved: Tensor) -> Tensor:
         changed = dict(zip(moving, moved, strict=True))
         given = [t if t is None else changed.get(i, t).clone() for i, t in enumerate(plain)]
         context = _Context(node, given[: len(saved)])
@@ -55,11 +56,13 @@ def lacks_terms(
         return torch.cat([g.flatten() for g in sent])
 
     def disagrees(moving: list[int]) -> bool:
-        function, point = partial(backward, moving), [plain[i] for i in moving]
-        try:
-            return all(_differences_disagree(function, point, power) for power in _STEP_POWERS)
-        except Exception:  # It needs its own `ctx`, or these very values.
-            return False
+        # In single precision, rounding hides the missing terms of small or large values.
+        for convert in (_in_double, lambda t: t):
+            with suppress(Exception):  # It needs its own `ctx`, dtype or values.
+                given = list(map(convert, plain))
+                function, point = partial(backward, given, moving), [given[i] for i in moving]
+                return all(_differences_disagree(function, point, power) for power in _STEP_POWERS)
+        return False
 
     with private.without_overrides(), private.outside_transforms(), recording():
         plain: list[Any] = [t if t is None else private.layers_of(t)[-1].detach() for t in values]
@@ -67,6 +70,10 @@ def lacks_terms(
         groups = [i for i in tracked if i < len(saved)], [i for i in tracked if i >= len(saved)]
         with torch.random.fork_rng({plain[i].device for i in tracked if plain[i].is_cuda}):
             return any(disagrees(group) for group in groups if group)
+
+
+def _in_double(value: Any) -> Any:
+    return value.to(torch.promote_types(value.dtype, torch.float64)) if is_inexact(value) else value
 
 
 def _differences_disagree(function: Any, point: list[Tensor], power: float) -> bool:
