@@ -25,6 +25,10 @@ def wave(x):
 SMOOTH = {
     "square": (lambda x: x.abs() ** 2, lambda x: x * x),
     "product": (lambda x: x.abs() * x.abs(), lambda x: x * x),
+    "log cosh": (
+        lambda x: x.abs() + (-2 * x.abs()).exp().log1p(),
+        lambda x: (2 * x.cosh()).log(),
+    ),
     "cosine": (lambda x: x.abs().cos(), torch.cos),
     "Gaussian": (lambda x: (-((x.abs() / 2) ** 2)).exp(), lambda x: (-x * x / 4).exp()),
     "complex": (lambda x: wave(x).abs() ** 2, lambda x: (wave(x) * wave(x).conj()).real),
@@ -63,6 +67,28 @@ def test_a_smooth_function_of_abs_has_its_curvature_at_zero(x, name, second):
     assert_close(found, expected)
     slopes = (safe.grad(t.sum(), weight, materialize_grads=True) for t in (found, expected))
     assert_close(*slopes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_slope_that_cancels_up_to_rounding_is_no_kink(dtype):
+    x = torch.zeros(50, dtype=dtype, requires_grad=True)
+    lengths, r = torch.linspace(0.05, 20, 50, dtype=dtype), x.abs()
+    matern = 1.3 * (1 + 3**0.5 * r / lengths) * (-(3**0.5) / lengths * r).exp()
+    assert_close(safe.derivative(matern, x, 2), -1.3 * 3 / lengths**2)
+
+
+@pytest.mark.parametrize(("power", "order"), [(2.5, 2), (3.5, 3)])
+def test_a_fractional_power_of_abs_is_flat_at_zero(power, order):
+    x = torch.tensor([0.0, 1.0], requires_grad=True)
+    expected = [0, math.prod(power - k for k in range(order))]
+    assert safe.derivative(x.abs() ** power, x, order).tolist() == expected
+
+
+def test_a_zero_of_abs_adds_nothing_to_a_retained_gradient(x):
+    doubled = 2 * x.abs()
+    doubled.retain_grad()
+    safe.grad(doubled.square().sum(), x)
+    assert_close(doubled.grad, 2 * doubled)
 
 
 def test_a_true_kink_keeps_torchs_choice(x):
@@ -106,6 +132,8 @@ def test_a_matrix_must_be_symmetric_up_to_rounding(op, x):
 
     with pytest.raises(RuntimeError, match="not symmetric"):
         safe.forward_laplacian(f, x)
+    with pytest.raises(RuntimeError, match="not symmetric"):
+        safe.forward_laplacian(lambda x: op(input=skewed * x[:, :1, None].exp()).flatten(1), x)
     step = torch.tensor([1e-4, 0, 0], dtype=x.dtype)
     expected = (f(x + step) - 2 * f(x) + f(x - step)) / 1e-8
     assert_close(safe.forward_laplacian(mirrored, x)[2], expected, rtol=0, atol=1e-5)

@@ -257,7 +257,7 @@ class Pullback:
                     edges = enumerate(inner.next_functions)
                     watch.follow(inner, [at for at, (child, _) in edges if child is not None])
             if create_graph and self._has_abs:
-                restore_curvature(self._kinks, undo, watch.faults)
+                restore_curvature(self._kinks, self.on_path, undo, watch.faults)
             for node in self._hooked:
                 undo.hook(node.register_hook, partial(watch.check_hooked, node))
             # Given tensors, `grad` would itself go to the mode, which is off while it handles that.

@@ -20,6 +20,7 @@ SYMMETRIC_NODES = {
 }
 SYMMETRIC_FUNCTIONS = {
     **dict.fromkeys([torch.linalg.cholesky, torch.linalg.cholesky_ex], "cholesky"),
+    **dict.fromkeys([torch.cholesky, Tensor.cholesky], "cholesky"),
     **dict.fromkeys([torch.linalg.eigh, torch.linalg.eigvalsh], "eigh"),
 }
 # Relative to the largest entry. It allows for a matrix that was computed in single precision.

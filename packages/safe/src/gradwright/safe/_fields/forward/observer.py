@@ -55,8 +55,10 @@ class Observer(TorchFunctionMode):
                 "function of `math`, and its derivatives would be lost. Use torch's function, such "
                 "as `torch.sin`. To log a value, or to take it for a constant, call `.item()`."
             )
-        elif func in SYMMETRIC_FUNCTIONS and self._varies(args[:1]):
-            refuse_asymmetry(args[0], SYMMETRIC_FUNCTIONS[func])
+        elif func in SYMMETRIC_FUNCTIONS:
+            matrix = next(t for t in leaves([args, kwargs]) if isinstance(t, Tensor))
+            if self._varies([matrix]):
+                refuse_asymmetry(matrix, SYMMETRIC_FUNCTIONS[func])
         if func is Tensor.register_hook:
             args = args[0], self._mutable(args[1])
         self.needs_whole_passes |= func is Tensor.retain_grad
