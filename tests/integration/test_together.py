@@ -188,3 +188,15 @@ def test_a_second_derivative_passes_a_rule_on_a_layer_that_holds_constants(middl
     expected = second(torch.autograd.grad)
     modules.attach(model, modules.rules.ScaleGradient(1.0))
     assert_near(second(safe.grad), expected)
+
+
+def test_a_second_derivative_passes_a_rule_that_reads_a_frozen_weight():
+    class Transposed(modules.BackwardModule):
+        def backward(self, grad):
+            return grad @ self.weight
+
+    layer = nn.Linear(2, 3).double().requires_grad_(False)
+    x = torch.randn(4, 2, dtype=torch.float64, requires_grad=True)
+    expected = -layer(x).sin() @ layer.weight.square().sum(1)
+    modules.attach(layer, Transposed)
+    assert_near(safe.laplacian(layer(x).sin().sum(1), x), expected)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
+from torch.nn import Parameter
 
 from .._shared import torch_private as private
 from .._shared.graph import edge_of, recording, walk
@@ -64,7 +65,8 @@ class Stored:
         self.saved = getattr(node, "saved_tensors", ())
         kept = [*self.saved, *getattr(node, "__dict__", {}).values()]
         self._kept = [value for value in kept if value is not None and not self._on_graph(value)]
-        arrays = filter(is_inexact, _arrays_in(self._kept))
+        # A parameter, frozen or not, is older than the forward pass.
+        arrays = (x for x in _arrays_in(self._kept) if is_inexact(x) and type(x) is not Parameter)
         self.suspects = [value for value in arrays if not self._on_graph(value)]
 
     @cached_property
@@ -79,7 +81,7 @@ class Stored:
         """Whether `value` is known to be older than the backward that uses it."""
         if private.function_of(self._node) is None:  # In C++, it makes no calls to tell apart.
             return True
-        if isinstance(value, torch.nn.Parameter):
+        if isinstance(value, Parameter):
             return True
         # A saved result is another object each time that it is read.
         edges = (edge_of(t) for t in self.saved if t is not None and t.grad_fn is not None)
