@@ -22,6 +22,7 @@ from .._shared.ops.correct import correct
 from .._shared.ops.table import OPS, Op
 from .._shared.undo import Undo
 from .failure import SolveFailed
+from .iterations import dot
 from .watch import Watch
 
 Equations = Callable[[Tensor, Sequence[Tensor]], Tensor]
@@ -202,7 +203,7 @@ class _Pushforward:
             sizes = inner(*([t if t is None else t.abs() for t in g] for g in (pulled, tangents)))
             expected, size = doubles(torch.stack([scalar, sizes]))
             slack = torch.finfo(u.dtype).eps ** 0.25 * (size + np.abs(product).sum())
-            if abs(np.vdot(doubles(u), product) - expected) > slack:
+            if abs(dot(doubles(u), product) - expected) > slack:
                 self.graph = None
                 raise SolveFailed(
                     "cannot be applied to a vector, because the residual holds a custom Function "
