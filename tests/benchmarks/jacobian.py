@@ -359,7 +359,8 @@ def host():
             "native": wrap(ours(job)),
             "python": wrap(in_python(ours(job))),
         }
-        base, *others = interleaved(contestants, rounds=11, calls=len(lengths)).values()
+        # So many calls that each round pays for its share of the collector's full runs.
+        base, *others = interleaved(contestants, rounds=5, calls=12).values()
         rows.append([name, 1e3 * base, *(each / base for each in others)])
     header = ["case", "SGD step, ms", "with the engine", "without"]
     print_table("deep_decoder: UPGrad step / SGD step", header, rows)
