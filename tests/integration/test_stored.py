@@ -131,6 +131,7 @@ OTHERS = {
     "overridden attention": overridden_attention,
     "Conflicts": conflicts,
     "argmin": lambda: bridge.argmin(user.positive_part, user.squared_distance, ineq=user.negated),
+    "factorized": lambda: bridge.factorized((torch.rand(4, 4) + 4 * torch.eye(4)).to_sparse()),
     "GradVac, by name": named_state,
     "Linearization": linearization,
     "compat UPGrad": jacobian.compat.aggregation.UPGrad,
