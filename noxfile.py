@@ -76,7 +76,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the source's annotations, strictly."""
-    install(session, *group("types"))
+    install(session, "--no-compile", *group("types"))  # mypy only reads what is installed
     session.run("mypy")
 
 

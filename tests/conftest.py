@@ -1,6 +1,8 @@
 """Fixtures and settings shared by every package's tests."""
 
 import contextlib
+import gc
+import math
 import zlib
 
 import pytest
@@ -38,23 +40,44 @@ def pytest_configure(config):
         stand_in.register()
 
 
+def by_test(items):
+    """Return each test's cases, ranked by a checksum so that a sample survives new cases."""
+    cases = {}
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        cases.setdefault(item.function, []).append(item)
+    return cases.values()
+
+
+def marks_of(item):
+    return {mark.name for mark in item.iter_markers()}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Leave out the cases for a device that is not there, so that a real skip stands out."""
+    on_cpu = [item for item in items if not marks_of(item) & {"gpu", "stand_in", "slow"}]
+    for cases in by_test(item for item in on_cpu if item.get_closest_marker("sweep")):
+        for item in cases[math.ceil(len(cases) / 4) :]:
+            item.add_marker(pytest.mark.slow)
     if each := config.getoption("--stand-in"):
-        cases = {}
-        for item in items:
-            marks = {mark.name for mark in item.iter_markers()}
-            fits = "stand_in" in marks and not marks & {"gpu", "real_device", "slow"}
-            if fits and not hasattr(item.function, "hypothesis"):
-                cases.setdefault(item.function, []).append(item)
-        # Ranking by a checksum keeps the sample as it is when other cases are added.
-        ranked = (sorted(own, key=lambda i: zlib.crc32(i.name.encode())) for own in cases.values())
-        kept = {item for own in ranked for item in own[:each]}
+        fitting = (
+            item
+            for item in items
+            if "stand_in" in marks_of(item) and not marks_of(item) & {"gpu", "real_device", "slow"}
+            if not hasattr(item.function, "hypothesis")
+        )
+        kept = {item for cases in by_test(fitting) for item in cases[:each]}
     else:
         absent = ["stand_in"] if torch.cuda.is_available() else ["stand_in", "gpu"]
         kept = {item for item in items if not any(map(item.get_closest_marker, absent))}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+
+
+def pytest_collection_finish():
+    """Spare each collection, and each search of the heap, the objects of imports and of pytest."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -114,6 +114,7 @@ def test_saved_tensors_may_be_copied(compiled, x):
     assert_close(grad(y.sum(), x)[0], x.cos())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "transform",
     [

@@ -41,6 +41,7 @@ def outcomes(folder):
     return {case.partition("standin-")[2][:-1]: each["outcome"] for case, each in found.items()}
 
 
+@pytest.mark.slow
 def test_outcomes_outlive_errors_crashes_and_a_run_that_is_stopped(tmp_path):
     (tmp_path / "test_cases.py").write_text(CASES)
     first = subprocess.Popen(

@@ -28,6 +28,7 @@ print(*{name.split(".")[1] for name in sys.modules if name.startswith("gradwrigh
 """
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", NAMES)
 def test_importing_one_package_imports_no_other_and_leaves_torch_alone(name):
     output = subprocess.check_output([sys.executable, "-c", IMPORT_ALONE, name], text=True)

@@ -125,6 +125,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("call", CALLS)
 def test_a_compiled_model_keeps_the_fast_path(call, backend):
@@ -148,6 +149,7 @@ def test_adapters_and_two_calls(backend):
     assert assert_exact(compiled(a) - compiled(b), params, expected=expected) <= FAST
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("call", ["plain", "checkpoint"])
 def test_batches_and_lengths_may_vary(call, backend):

@@ -38,6 +38,7 @@ def capped(name="ipopt", **options):
     return lambda p, **bounds: solve(p=p, **{"ubg": 1.0, **bounds})[0]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("name", SOLVERS)
 def test_random_problems(name, seed):

@@ -70,6 +70,7 @@ def assert_trains_like_one_process(
         descend(twin.parameters(), expected)
 
 
+@pytest.mark.sweep
 @modes
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @both_sizes
@@ -92,6 +93,7 @@ AGGREGATORS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rows", "name"),
     [("shared", name) for name in AGGREGATORS]

@@ -81,6 +81,7 @@ def train(job, model, twin, params, losses, data, rows, way, tolerance=1e-9):
     assert_near(whole(params), nn.utils.parameters_to_vector(theirs), tolerance)
 
 
+@pytest.mark.sweep
 @ways
 @modes
 @pytest.mark.parametrize(
@@ -305,6 +306,7 @@ OBJECTIVES = {
 }
 
 
+@pytest.mark.sweep
 @ways
 @pytest.mark.parametrize("objectives", OBJECTIVES)
 @pytest.mark.parametrize(
@@ -350,6 +352,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("aggregator", [UPGrad(), ClippedMean(0.5)], ids=repr)
 @pytest.mark.parametrize("middle", MIDDLES)
 @pytest.mark.parametrize(

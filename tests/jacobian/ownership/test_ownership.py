@@ -246,6 +246,7 @@ HOOKS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("place", ["site", "branching", "losses", "transpose", "parameter"])
 @pytest.mark.parametrize("name", HOOKS)
 @pytest.mark.parametrize("m", [5, 10])

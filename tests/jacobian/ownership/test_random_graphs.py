@@ -163,7 +163,14 @@ def test_graphs_that_keep_samples_apart_are_exact_and_fast(program):
     assert run(program, KEEP_SAMPLES, PER_SAMPLE) <= FAST | {"unused"}
 
 
-@settings(max_examples=200)
+@settings(max_examples=50)
 @given(programs(KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE))
 def test_any_graph_is_exact(program):
+    run(program, KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE)
+
+
+@pytest.mark.slow
+@settings(max_examples=200)
+@given(programs(KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE))
+def test_many_more_graphs_are_exact(program):
     run(program, KEEP_SAMPLES + MOVE_OR_MIX, PER_SAMPLE + OTHERWISE)

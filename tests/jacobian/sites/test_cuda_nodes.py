@@ -94,6 +94,7 @@ def _kernels(reader):
         yield
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize(

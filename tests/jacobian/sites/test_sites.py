@@ -290,6 +290,7 @@ RECURRENT = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("used", ["output", "state", "all"])
 @pytest.mark.parametrize("name", RECURRENT)

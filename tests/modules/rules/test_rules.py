@@ -121,6 +121,7 @@ LIBRARY = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", LIBRARY)
 def test_library_rules_agree_in_eager_func_and_compile(name):
     layer, (x, g) = LIBRARY[name](), torch.randn(2, 2, 3)
@@ -153,6 +154,7 @@ class Mix(nn.Module):
         return a * b + 3 * c
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
