@@ -581,6 +581,11 @@ def as_tracked(tensor: Tensor) -> Tensor:
         return tensor.detach().requires_grad_()
 
 
+def as_dense(tensor: Tensor) -> Tensor:
+    """In torch 2.16, `to_dense` fails under nested transforms even for a tensor that is dense."""
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
 def anywhere(mask: Tensor) -> bool:
     """`mask.any()`, taken under vmap over the whole batch."""
     if not is_wrapped(mask):

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from gradwright import safe
+from tests.safe.test_derivatives import square_with
 
 
 @pytest.fixture
@@ -98,18 +99,7 @@ def test_a_true_kink_keeps_torchs_choice(x):
 
 
 def test_the_first_derivative_at_a_zero_of_abs_needs_no_second(x):
-    class Square(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            ctx.save_for_backward(x)
-            return x * x
-
-        @staticmethod
-        @once_differentiable
-        def backward(ctx, g):
-            return 2 * g * ctx.saved_tensors[0]
-
-    y = Square.apply(x.abs()).exp().sum(1)
+    y = square_with(once_differentiable)(x.abs()).exp().sum(1)
     assert_close(safe.derivative(y, x), 2 * x * (x * x).exp())
     with pytest.raises(RuntimeError, match="no second derivative"):
         safe.laplacian(y, x)

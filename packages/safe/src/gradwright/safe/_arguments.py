@@ -25,11 +25,6 @@ def describe(value: Differentiable) -> Any:
     return value if isinstance(value, Tensor) else results_of(value.node)[value.output_nr]
 
 
-def as_dense(tensor: Tensor) -> Tensor:
-    """In torch 2.16, `to_dense` fails inside `vmap(grad(...))` even for a tensor that is dense."""
-    return tensor if tensor.layout == torch.strided else tensor.to_dense()
-
-
 def needs_gradient(value: object) -> bool:
     return value.requires_grad if isinstance(value, Tensor) else isinstance(value, GradientEdge)
 

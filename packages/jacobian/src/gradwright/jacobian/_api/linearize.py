@@ -15,6 +15,7 @@ from .._linalg.cross import add_cross
 from .._linalg.matrix import Jacobian
 from .._linalg.memory import require_bytes, require_gramian_room, require_room
 from .._linalg.precision import at_least_float32, plain_modes
+from .._shared.torch_private import as_dense
 from .._shared.undo import interruptible
 from ..aggregation._base import known_gramians
 from . import arguments
@@ -223,9 +224,7 @@ class Linearization:
                     f"`vectors[{at}]` must be like `.inputs[{at}]`, {tuple(tensor.shape)} and "
                     f"{tensor.dtype}, but is {tuple(vector.shape)} and {vector.dtype}."
                 )
-            # In torch 2.16, `to_dense` fails under a nested vmap even for a tensor that is dense.
-            dense = vector if vector.layout is torch.strided else vector.to_dense()
-            given[at] = dense.to(tensor.device, at_least_float32(tensor.dtype))[None]
+            given[at] = as_dense(vector).to(tensor.device, at_least_float32(tensor.dtype))[None]
         products: Tensor = Jvp.apply(self._jacobian, *given)  # type: ignore[no-untyped-call]
         return products[0]
 

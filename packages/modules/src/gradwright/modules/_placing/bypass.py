@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._rule.base import BackwardModule
 from .._runtime.reach import nodes_of
 from .._shared import nests
-from .._shared.graph import walk
+from .._shared.graph import live_instances, walk
 from .._shared.torch_private import (
     COMPILED_ORIGIN,
     FORWARD_HOOKS,
@@ -58,7 +58,7 @@ def refuse_stored_forward_anywhere(layer: nn.Module) -> None:
         return
     methods = [found for found in gc.get_referrers(layer) if type(found) is MethodType]
     if any(method.__func__ is type(layer).forward for method in methods):
-        modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+        modules = live_instances(nn.Module)
         refuse_stored_forwards([(type(m).__name__, m) for m in modules], [layer], "a model")
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from .._arguments import as_dense
 from .._diagnosis.explain import generic_cotangent
 from .._gradients.passes import Pullback
 from .._shared.graph import is_custom, op_name
-from .._shared.torch_private import anywhere, layers_of, results_of, saved
+from .._shared.torch_private import anywhere, as_dense, layers_of, results_of, saved
 
 # Ops by the dimensions that they work along, leaving those before them alone.
 _KEEP_ORDER = """view unsafe_view reshape_alias squeeze unsqueeze clone alias to_copy conj

@@ -6,9 +6,10 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from .._arguments import as_dense, as_list, check_tensor, input_list, input_names
+from .._arguments import as_list, check_tensor, input_list, input_names
 from .._gradients.passes import Pullback
 from .._shared.graph import recording
+from .._shared.torch_private import as_dense
 from .independence import refuse_any_mixing, refuse_mixing
 from .points import Dims, batch_of, check_coordinates, columns_of
 from .vanishing import finished, require_dependence
